@@ -1,0 +1,111 @@
+"""Every option of the optimizer, its presets and its allowed values."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults. `docs/optimizer.md` says what each option does."""
+
+    lr: float | None = None
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    bias_correction: bool = True
+    max_grad_norm: float | None = 1.0
+    average: bool = True
+    signal: str = "scale_free"
+    alpha: float = 1.0
+    min_gain: float = 0.05
+    steer: bool = True
+    signed_loss: bool = False
+    fallback_lr: float = 5e-5
+    stop_rule: str = "plateau"
+    use_shadow: bool = False
+    shadow_max_age: int | None = 32
+    fused: bool = True
+    synchronize: bool = True
+
+
+NAMES = tuple(field.name for field in fields(Options))
+PER_GROUP = ("lr", "betas", "eps", "weight_decay")
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "lr": 1e-3,
+        "betas": (0.9, 0.999),
+        "weight_decay": 0.01,
+        "bias_correction": False,
+        "max_grad_norm": None,
+        "average": False,
+        "signal": "absolute",
+        "alpha": 5.0,
+        "min_gain": 0.0,
+        "stop_rule": "paper",
+    },
+}
+
+
+def _number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+
+
+def _betas(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(_number(beta) and beta < 1 for beta in value)
+
+
+_Allowed = tuple[str, Callable[[Any], bool]]
+_NUMBER: _Allowed = ("a finite number, 0 or more", _number)
+_SWITCH: _Allowed = ("True or False", lambda value: isinstance(value, bool))
+_ALLOWED: dict[str, _Allowed] = {
+    "lr": ("a finite number, 0 or more, or None or 'auto'", lambda value: value in (None, "auto") or _number(value)),
+    "betas": ("two numbers in [0, 1)", _betas),
+    "eps": ("a finite number above 0", lambda value: _number(value) and value > 0),
+    "weight_decay": _NUMBER,
+    "max_grad_norm": ("a finite number, 0 or more, or None", lambda value: value is None or _number(value)),
+    "signal": ("'scale_free', 'absolute' or 'relative'", lambda value: value in ("scale_free", "absolute", "relative")),
+    "alpha": _NUMBER,
+    "min_gain": ("a number in [0, 1]", lambda value: _number(value) and value <= 1),
+    "fallback_lr": _NUMBER,
+    "stop_rule": ("'plateau' or 'paper'", lambda value: value in ("plateau", "paper")),
+    "shadow_max_age": ("a whole number above 0, or None", lambda v: v is None or (type(v) is int and v > 0)),
+}
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise for the first name in `given` that is not `known`, and suggest the nearest one that is."""
+    names = sorted(known)
+    for name in given:
+        if name not in names:
+            nearest = "lr" if name == "learning_rate" else difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+            raise ValueError(f"EmoNAVI has no option {name!r}. Did you mean {nearest!r}? Options: {', '.join(names)}.")
+
+
+def checked(name: str, value: Any) -> Any:
+    """`value` in the one form that is stored, or a ValueError that gives the allowed range."""
+    allowed, accepts = _ALLOWED.get(name, _SWITCH)
+    if not accepts(value):
+        raise ValueError(f"EmoNAVI's {name} must be {allowed}, not {value!r}.")
+    if name == "betas":
+        return (float(value[0]), float(value[1]))
+    if value == "auto" or (name == "max_grad_norm" and value == 0):
+        return None
+    return float(value) if _number(value) and name != "shadow_max_age" else value
+
+
+def build(given: Mapping[str, Any]) -> Options:
+    """The options of `given["preset"]`, with the rest of `given` on top."""
+    refuse_unknown(given, (*NAMES, "preset"))
+    preset = given.get("preset", "default")
+    if preset not in tuple(PRESETS):
+        raise ValueError(f"EmoNAVI's preset must be 'default' or 'paper', not {preset!r}.")
+    merged = {**PRESETS[preset], **given}
+    return Options(**{name: checked(name, value) for name, value in merged.items() if name != "preset"})
