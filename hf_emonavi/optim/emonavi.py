@@ -1,0 +1,318 @@
+"""The optimizer class: the order of events in an update, and what users can ask of it."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from hf_emonavi.control import controller, stop
+from hf_emonavi.control.controller import Control
+from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
+from hf_emonavi.control.rate import Sums
+from hf_emonavi.optim import slots, stored, update
+from hf_emonavi.optim.engine import Engine, shard_count
+from hf_emonavi.optim.slots import Slot
+
+Parts = Iterable[tuple[float, float, Sequence[Slot]]]
+
+_FROM_PRESET: Any = object()
+_HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A loss and its gradient, between `observe` and `step`."""
+
+    loss: float | None
+    sums: Sums
+    flaw: str | None
+    edits: int  # how often the gradients had been written to
+
+
+class EmoNavi(torch.optim.Optimizer):
+    """Adam, with a step of η₀ · (1 − |σ|): σ is read from the loss, and η₀ is found from the run unless `lr` is given.
+
+    Args:
+        params: Parameters, or groups of them. A group may set its own `lr`, `betas`, `eps` and `weight_decay`.
+        lr: A fixed rate, or None for the automatic one, which is the default.
+        **options: `preset="paper"` for the published defaults, and any field of `hf_emonavi.control.options.Options`,
+            such as `betas`, `eps`, `weight_decay`, `alpha`, `max_grad_norm` and `average`.
+
+    >>> weight = torch.zeros(3, requires_grad=True)
+    >>> optimizer = EmoNavi([weight])
+    >>> for _ in range(200):
+    ...     optimizer.zero_grad()
+    ...     loss = (weight - 5).square().sum()
+    ...     loss.backward()
+    ...     optimizer.observe(loss)
+    ...     optimizer.step()
+    >>> with optimizer.averaged():
+    ...     weight.detach().round()
+    tensor([5., 5., 5.])
+    """
+
+    # Has a GradScaler tell step() of its scale, so that a loop that leaves out unscale_() still trains correctly.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, params: ParamsT, lr: float | None = _FROM_PRESET, **options: Any) -> None:
+        self.options = build(options if lr is _FROM_PRESET else {**options, "lr": lr})
+        self.control = Control()
+        self.engine = Engine()
+        self.observed: Observed | None = None
+        self.holds_average = False
+        self._base_lr = 0.0
+        self._warned: set[str] = set()
+        defaults = {name: getattr(self.options, name) for name in PER_GROUP}
+        super().__init__(params, {**defaults, **_rate_keys(self.options.lr)})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name in param_group.keys() & NAMES:
+            value = param_group[name] = checked(name, param_group[name])
+            if name not in PER_GROUP and value != getattr(self.options, name):
+                raise ValueError(f"{name} applies to the whole optimizer. A group may set {', '.join(PER_GROUP)}.")
+        if "lr" in param_group and "automatic" not in param_group:
+            param_group.update(_rate_keys(param_group["lr"]))
+        super().add_param_group(param_group)
+
+    @property
+    def automatic(self) -> bool:
+        """Whether any group has the automatic rate."""
+        return any(group["automatic"] for group in self.param_groups)
+
+    def observe(self, loss: float | Tensor) -> None:
+        """Hand over the loss whose gradient the parameters now hold: after backward, before any clipping.
+
+        With gradient accumulation, call it once, with the sum of the values that backward() was called on.
+        Under `torch.distributed` every process must call it, each with its own loss.
+        """
+        if self.observed is not None and self.observed.flaw is None:
+            raise RuntimeError(
+                "observe() was called twice for one update. Call it once, with the sum of the accumulated losses; "
+                "to drop an update, call optimizer.zero_grad()."
+            )
+        if isinstance(loss, Tensor) and loss.numel() != 1:
+            raise ValueError(f"observe() takes one loss, not a tensor of shape {tuple(loss.shape)}.")
+        with torch.no_grad():
+            parts = self._parts()
+            if not parts:
+                raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
+            self.observe_parts(float(loss), parts)
+
+    def observe_parts(self, loss: float | None, parts: Parts) -> None:
+        """`observe`, for an engine that keeps the gradients itself. See `update.measure` for the parts."""
+        if self.holds_average:
+            raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
+        mean_loss, sums = update.measure(loss or 0.0, parts, self.options)
+        loss = None if loss is None else mean_loss
+        flaw = controller.flaw(self.control, loss, sums, self.options)
+        self.observed = Observed(loss, sums, flaw, self._edits())
+        if flaw:
+            self.skip(flaw)
+
+    def skip(self, reason: str) -> None:
+        """Count an update that was left out."""
+        self.control = controller.skip(self.control, reason)
+        self._warn_once(f"EmoNAVI left out a step because {reason}. Its telemetry counts such steps as 'skipped'.")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, with the loss given to `observe` or returned by `closure`. A bad step changes nothing."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            if loss is not None and self.observed is None:
+                self.observe(loss)
+        with torch.no_grad():
+            if self.engine.step is not None:
+                self.engine.step()
+                return loss
+            if self.observed is None:
+                self._observe_nothing()
+            self.apply(self.begin_update())
+        return loss
+
+    def begin_update(self) -> float | None:
+        """Advance the controller by what was observed. Returns the gradient's divisor, or None for no update."""
+        observed, self.observed = self.observed, None
+        if observed is None or observed.flaw:
+            return None
+        scaled_by = getattr(self, "grad_scale", None)
+        scale = 1.0 if scaled_by is None else float(scaled_by)
+        sums = Sums(observed.sums.l1 / scale, observed.sums.l2 / scale, observed.sums.slope / scale)
+        divisor = controller.clip_divisor(sums.l2, self.options)
+        if divisor > 1 and self._edits() != observed.edits:  # the caller has clipped too: do not clip twice
+            norm = update.measure(0.0, self._parts(), self.options)[1].l2
+            divisor = controller.clip_divisor(norm / scale, self.options)
+        self.control = controller.advance(self.control, observed.loss, sums, self.automatic, self.options)
+        self._base_lr = update.base_rate(self.param_groups[0], self.control, self.options)
+        self._warn_of_trouble()
+        return divisor * scale
+
+    def apply(self, divisor: float | None) -> None:
+        """Move the weights that the groups now hold. ZeRO does this a slice at a time, after one `begin_update`."""
+        if divisor is not None:
+            for group in self.param_groups:
+                update.apply(group, self.state, self.control, divisor, self.options)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.observed = None
+        super().zero_grad(set_to_none)
+
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    def _edits(self) -> int:
+        return sum(grad._version for param in self._params() if (grad := param.grad) is not None)
+
+    def _parts(self) -> list[tuple[float, float, Sequence[Slot]]]:
+        by_shards = defaultdict(list)
+        for param in self._params():
+            grad, shards = param.grad, shard_count(param)
+            # A sharded checkpoint loads only if every trainable parameter has state, used or not.
+            if grad is not None or (shards > 1 and param.requires_grad):
+                state = self.state[param]
+                slots.prepare(param, state, self.options)
+                if grad is not None:
+                    by_shards[shards].append(slots.slot(param, grad, state))
+        return [(shards, 1.0, members) for shards, members in by_shards.items()]
+
+    def _observe_nothing(self) -> None:
+        parts = self._parts()
+        # With a rate of 0 and gradients of 0, torch's checkpoint code only wants the state to exist.
+        idle = not any(group["lr"] for group in self.param_groups)
+        if not parts or (idle and not any(slot.grad.any() for *_, members in parts for slot in members)):
+            return
+        if self.automatic:
+            raise RuntimeError(f"EmoNAVI needs the loss to find its rate. {_HOW}")
+        self._warn_once(f"EmoNAVI took a step without a loss, so with a gain of 1. {_HOW}")
+        self.observe_parts(None, parts)
+
+    def _warn_of_trouble(self) -> None:
+        if self.control.signed and not self.options.signed_loss:
+            rate = f"a rate of {self.options.fallback_lr:g}" if self.automatic else "the given rate"
+            self._warn_once(
+                f"EmoNAVI saw a negative loss, which its rule cannot read. It now uses {rate} and a gain of 1."
+            )
+        if self.control.stalled >= 32:
+            self._warn_once("EmoNAVI's gain has been below 0.01 for 32 steps, so learning has stalled. Set min_gain.")
+        if self.control.stop.diverging:
+            self._warn_once("EmoNAVI sees a diverging run: the training loss is rising, and is above its start.")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def set_epoch(self, passes: int) -> None:
+        """Say how many whole passes over the data are done, so that memorising can be told from learning."""
+        self.control = replace(self.control, passes=int(passes))
+
+    def observe_held_out(self, loss: float | Tensor) -> None:
+        """Give the stop signal the held-out loss of the averaged weights, the same on every process."""
+        if self.options.stop_rule == "plateau" and not (self.control.signed or self.options.signed_loss):
+            self.control = replace(
+                self.control, stop=stop.after_held_out(self.control.stop, self.control.steps, float(loss))
+            )
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why more training is not worth it, once that is so."""
+        return self.control.stop.reason
+
+    @property
+    def should_stop(self) -> bool:
+        return self.stop_reason is not None
+
+    def telemetry(self) -> dict[str, float]:
+        """The last update in numbers. The rates are those of the first group."""
+        control = self.control
+        return {
+            "sigma": control.sigma,
+            "gain": control.gain,
+            "ema_short": control.signal.short,
+            "ema_long": control.signal.long,
+            "base_lr": self._base_lr,
+            "step_size": 0.0 if control.skips.reason else self._base_lr * control.gain,
+            "settled": float(self.should_stop),
+            "skipped": float(control.skips.total),
+        }
+
+    @contextlib.contextmanager
+    def averaged(self, model: nn.Module | None = None) -> Iterator[None]:
+        """Within this block the parameters hold the averaged weights: evaluate and save here.
+
+        Args:
+            model: Needed under FSDP2 only, whose gathered copies of the weights must be dropped.
+        """
+        if model is not None:
+            self.engine = Engine(model)
+        if self.engine.model is None and any(shard_count(param) > 1 for param in self._params()):
+            raise ValueError("The parameters are sharded, so pass the model: optimizer.averaged(model).")
+        before = self.holds_average
+        self._show(True)
+        try:
+            yield
+        finally:
+            self._show(before)
+
+    def eval(self) -> None:
+        """Leave the averaged weights in the parameters, as at the end of training."""
+        self._show(True)
+
+    def train(self) -> None:
+        """Undo `eval`."""
+        self._show(False)
+
+    @torch.no_grad()
+    def _show(self, averaged: bool) -> None:
+        if averaged != self.holds_average and self.options.average:
+            with self.engine.editing():
+                for param, state in self.state.items():
+                    slots.show(param, state, averaged)
+            self.holds_average = averaged
+
+    def restart(self) -> None:
+        """Begin a new stage from the averaged weights. Adam's moments stay; the controller and average start afresh."""
+        self.eval()
+        for state in self.state.values():
+            for key in state.keys() - {"step", "exp_avg", "exp_avg_sq"}:
+                del state[key]
+        self.control, self.observed, self.holds_average, self._base_lr = Control(), None, False, 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        state_dict = super().state_dict()
+        text = stored.dump(stored.Stored(self.options, self.control, self._base_lr, self.holds_average))
+        for group in state_dict["param_groups"]:
+            group[stored.KEY] = text
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the state and the saved options. Load the model's weights first."""
+        saved = stored.load(state_dict["param_groups"])
+        groups = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
+        # torch would cast the state to each parameter's dtype, and so round that of 16-bit weights.
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        for key, param in zip((key for group in groups for key in group["params"]), self._params(), strict=True):
+            if state_dict["state"].get(key):
+                self.state[param] = slots.restore(param, state_dict["state"][key], saved.averaged)
+        self.options = replace(saved.options, fused=self.options.fused, synchronize=self.options.synchronize)
+        self.control, self._base_lr, self.holds_average = saved.control, saved.base_lr, saved.averaged
+        self.observed = None
+        if not self.engine.loads_weights_last:
+            self.train()
+
+    def __getstate__(self) -> dict[str, Any]:
+        ours = ("options", "control", "engine", "observed", "holds_average", "_base_lr", "_warned")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
+
+
+def _rate_keys(lr: float | None) -> dict[str, Any]:
+    return {"lr": 1.0 if lr is None else lr, "automatic": lr is None}

@@ -1,0 +1,59 @@
+"""The stored form of everything that belongs to the optimizer as a whole.
+
+It is one JSON string, under KEY in every parameter group of the state dict. Groups are the only place that survives
+the checkpoints of DDP, FSDP2 and ZeRO alike, and a sharded load insists on the same keys that were saved, which a
+single string keeps true from one release to the next.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+from hf_emonavi.control.controller import Control
+from hf_emonavi.control.options import Options
+
+KEY = "emonavi"
+FORMAT = 1
+
+Record = TypeVar("Record", bound=Any)
+
+
+@dataclass(frozen=True)
+class Stored:
+    options: Options
+    control: Control
+    base_lr: float
+    averaged: bool  # the parameters held the averaged weights, and the state the live ones
+
+
+def dump(stored: Stored) -> str:
+    return json.dumps({"format": FORMAT, **asdict(stored)})
+
+
+def load(groups: list[dict[str, Any]]) -> Stored:
+    if not groups or KEY not in groups[0]:
+        raise ValueError(
+            "This optimizer state was not saved by EmoNAVI. Resume with the optimizer that saved it, "
+            "or start a new run from the checkpoint's weights."
+        )
+    saved = json.loads(groups[0][KEY])
+    if saved["format"] > FORMAT:
+        raise ValueError(
+            f"This EmoNAVI state has format {saved['format']}, and this release of hf-emonavi reads up to "
+            f"format {FORMAT}. Upgrade hf-emonavi."
+        )
+    return _rebuild(Stored(Options(), Control(), 0.0, False), saved)
+
+
+def _rebuild(template: Record, saved: dict[str, Any]) -> Record:
+    values = {}
+    for field in fields(template):
+        default, value = getattr(template, field.name), saved[field.name]
+        values[field.name] = _rebuild(default, value) if is_dataclass(default) else _frozen(value)
+    return replace(template, **values)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
