@@ -1,0 +1,161 @@
+"""What happens at each point of Trainer's loop: one loss per update, bad steps, and the stop."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_emonavi.control.controller import BAD_GRADIENT
+from hf_emonavi.optim import EmoNavi
+from hf_emonavi.optim.engine import Engine
+from hf_emonavi.trainer import card
+from hf_emonavi.trainer.settings import Settings
+from hf_emonavi.trainer.zero import ZeroEngine
+
+MAX_SKIPS_IN_A_ROW = 20  # fp16 may need 16 halvings to find its first loss scale
+
+logger = logging.getLogger("hf_emonavi")
+
+
+class EmoNaviCallback(TrainerCallback):
+    """Added for the length of one `train()`. All that must survive a resume is in the optimizer, not here."""
+
+    optimizer: EmoNavi
+
+    def __init__(self, trainer: Trainer, settings: Settings, find: Callable[[], EmoNavi | None]) -> None:
+        self.trainer, self.settings, self._find = trainer, settings, find
+        self.schedule = "none"
+        self.stopped = False
+        self._loss: Tensor | None = None
+        self._norm: float | None = None
+        self._updates = 0
+
+    def wrap_backward(self) -> Callable[..., Any]:
+        """`accelerator.backward`, also adding up what it is given. Trainer has scaled each part already."""
+        stock = self.trainer.accelerator.backward
+
+        def backward(loss: Tensor, **kwargs: Any) -> Any:
+            part = loss.detach().to(torch.promote_types(loss.dtype, torch.float32), copy=True).reshape(())
+            self._loss = part if self._loss is None else self._loss + part
+            return stock(loss, **kwargs)
+
+        return backward
+
+    def _take_loss(self) -> float:
+        if self._loss is None:
+            raise RuntimeError(
+                "EmoNAVI got no loss for this update: the trainer's training_step did not call "
+                "self.accelerator.backward(loss). Call that in place of loss.backward()."
+            )
+        return float(self._loss)
+
+    def gradient_norm(self) -> float:
+        """Stands in for Trainer's clipping: the optimizer measures the gradient here, and clips within its step."""
+        if self._norm is None:
+            if isinstance(self.optimizer.engine, ZeroEngine):
+                self._norm = self.optimizer.engine.end_update()
+            else:
+                self.trainer.accelerator.unscale_gradients()
+                self.optimizer.observe(self._take_loss())
+                self._norm = self.optimizer.observed.sums.l2 if self.optimizer.observed else 0.0
+        return self._norm
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        optimizer = self._find()
+        if optimizer is None:
+            raise ValueError(
+                "optim='emonavi' was asked for, but the trainer has another optimizer. "
+                "Remove optimizers=, optimizer_cls_and_kwargs= or the override of create_optimizer."
+            )
+        self.optimizer = optimizer
+        if self.trainer.is_deepspeed_enabled:
+            optimizer.engine = ZeroEngine(self.trainer.model_wrapped, optimizer, self._take_loss)
+        else:
+            optimizer.engine = Engine(self.trainer.model)
+        # Accelerate holds the scheduler back on an fp16 overflow only if the scaler does not call step().
+        optimizer._step_supports_amp_scaling = False
+        self._adopt_settings(resumed=state.global_step > 0)
+        optimizer.observed = None
+
+        chosen = (
+            args.lr_scheduler_type if self.trainer._created_lr_scheduler else type(self.trainer.lr_scheduler).__name__
+        )
+        self.schedule = "none" if chosen == "constant" else str(getattr(chosen, "value", chosen))
+        if state.is_world_process_zero:
+            # As a warning, since a line at a lower level is not shown unless logging has been set up.
+            logger.warning("EmoNAVI: %s; schedule: %s.", card.describe_rate(optimizer), self.schedule)
+        self.stopped = self.settings.auto_stop and optimizer.should_stop
+        if self.stopped or 0 < state.max_steps <= state.global_step:
+            control.should_training_stop = True
+
+    def _adopt_settings(self, resumed: bool) -> None:
+        asked, optimizer = self.settings.options, self.optimizer
+        optimizer.options = replace(optimizer.options, max_grad_norm=asked.max_grad_norm, signed_loss=asked.signed_loss)
+        kept = [f"{name}={value}" for name, value in asdict(optimizer.options).items() if value != getattr(asked, name)]
+        if resumed and kept and self.trainer.is_world_process_zero():
+            logger.warning("EmoNAVI keeps the checkpoint's %s, in place of what was given now.", ", ".join(kept))
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._loss = self._norm = None
+        self._updates = self._count_updates()
+        self.optimizer.train()
+        self.optimizer.set_epoch(int(state.epoch or 0))
+
+    def _count_updates(self) -> int:
+        return self.optimizer.control.steps + self.optimizer.control.skips.total
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._norm is None:
+            raise RuntimeError("EmoNAVI was not shown this update's loss: the trainer does not run Trainer's own loop.")
+        self._loss = self._norm = self.optimizer.observed = None
+        if self._count_updates() == self._updates:  # the engine dropped the update without asking
+            self.optimizer.skip(BAD_GRADIENT)
+        in_a_row = self.optimizer.control.skips.in_a_row
+        # A short run must not end as a success either, when it spent most of its steps like this.
+        if in_a_row >= MAX_SKIPS_IN_A_ROW or (
+            state.global_step >= state.max_steps and 2 * in_a_row > state.global_step
+        ):
+            reason = self.optimizer.control.skips.reason
+            raise RuntimeError(
+                f"Training failed: the last {in_a_row} steps were left out, because {reason}. "
+                "They changed no weight, and the last good checkpoint was kept."
+            )
+        self._stop_if_settled(args, control)
+        control.should_evaluate |= self.stopped and args.eval_strategy == "steps"  # the last model may be the best
+        self._spare_good_checkpoints(control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._spare_good_checkpoints(control)
+
+    def _spare_good_checkpoints(self, control: TrainerControl) -> None:
+        # The weights may be what is wrong, and a new checkpoint would rotate an older one away.
+        if self.optimizer.control.skips.in_a_row > 1:
+            control.should_save = False
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
+    ) -> None:
+        chosen = str(args.metric_for_best_model).removeprefix("eval_")
+        loss = metrics.get(f"eval_{chosen}" if chosen.endswith("_loss") else "eval_loss")
+        if loss is not None:
+            self.optimizer.observe_held_out(loss)
+            self._stop_if_settled(args, control)
+
+    def _stop_if_settled(self, args: TrainingArguments, control: TrainerControl) -> None:
+        if self.settings.auto_stop and self.optimizer.should_stop and not self.stopped:
+            self.stopped = control.should_training_stop = control.should_log = True
+            control.should_save = control.should_save or args.save_strategy not in ("no", "best")
+            if self.trainer.is_world_process_zero():
+                logger.warning(
+                    "EmoNAVI stops at step %d: %s.", self.trainer.state.global_step, self.optimizer.stop_reason
+                )
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        del self.optimizer._step_supports_amp_scaling
+        self.optimizer.eval()

@@ -1,0 +1,66 @@
+"""`optim="emonavi"`: the changes that importing the package makes to Transformers, which has no registry for this."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import asdict
+from typing import Any
+
+import transformers
+from transformers import Trainer, TrainingArguments
+from transformers.training_args import OptimizerNames
+
+from hf_emonavi.optim import EmoNavi
+from hf_emonavi.trainer import bridge, settings
+
+_REGISTERED = "_emonavi_registered"
+
+
+def register() -> None:
+    """Add the name, and wrap three of Trainer's methods. With any other optimizer they only pass the call on."""
+    if getattr(Trainer, _REGISTERED, False):
+        return
+    _add_name(bridge.NAME)
+    stock_lookup = bridge.method(Trainer, "get_optimizer_cls_and_kwargs")
+    stock_create = bridge.method(Trainer, "create_optimizer")
+    # Not train() itself, which goes on to change the arguments for each trial of a search.
+    stock_loop = bridge.method(Trainer, "_inner_training_loop")
+
+    @functools.wraps(stock_lookup)
+    def get_optimizer_cls_and_kwargs(args: TrainingArguments, *rest: Any, **named: Any) -> Any:
+        if bridge.is_emonavi(args.optim):
+            return EmoNavi, asdict(settings.resolve(args).options)
+        return stock_lookup(args, *rest, **named)
+
+    @functools.wraps(stock_create)
+    def create_optimizer(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+        if not bridge.is_emonavi(self.args.optim):
+            return stock_create(self, *args, **kwargs)
+        # Trainer takes each group's decay from the arguments, whatever the optimizer's options say.
+        decay = settings.resolve(self.args).options.weight_decay
+        with settings.substituted(vars(self.args), {"weight_decay": decay}):
+            return stock_create(self, *args, **kwargs)
+
+    @functools.wraps(stock_loop)
+    def training_loop(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+        if not bridge.wants_emonavi(self):
+            return stock_loop(self, *args, **kwargs)
+        with bridge.training(self, resuming=kwargs.get("resume_from_checkpoint") is not None):
+            return stock_loop(self, *args, **kwargs)
+
+    Trainer.get_optimizer_cls_and_kwargs = staticmethod(get_optimizer_cls_and_kwargs)
+    Trainer.create_optimizer = create_optimizer
+    Trainer._inner_training_loop = training_loop
+    setattr(Trainer, _REGISTERED, True)
+
+
+def _add_name(name: str) -> None:
+    # It has to be a real member: HfArgumentParser lists its choices by iterating over the enum.
+    member: Any = str.__new__(OptimizerNames, name)
+    member._name_, member._value_ = name.upper(), name
+    member.__reduce_ex__ = lambda protocol: (str, (name,))  # so that training_args.bin loads without this package
+    type.__setattr__(OptimizerNames, name.upper(), member)
+    OptimizerNames._member_map_[name.upper()] = OptimizerNames._value2member_map_[name] = member
+    OptimizerNames._member_names_.append(name.upper())
+    if OptimizerNames(name) is not member or member not in list(OptimizerNames):
+        raise ImportError(f"hf-emonavi could not add optim={name!r} to transformers {transformers.__version__}.")
