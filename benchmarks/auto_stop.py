@@ -1,0 +1,98 @@
+"""The recipes' automatic stop, against the best held-out loss of a run three times as long.
+
+    python -m benchmarks.auto_stop --data FOLDER
+
+FOLDER holds gsm8k/train.jsonl and e2e/train.csv. Each case runs with no length given, holding out its own rows, and
+then for three times the steps at which it stopped, on the same held-out rows. Further flags go to every run.
+"""
+
+import argparse
+import itertools
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.recipe_runs import add_run_flags, pool, run_recipe
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    model: str
+    file: str
+    lines: int
+    flags: tuple[str, ...] = ()
+
+
+CASES = {
+    "smollm2-lora-gsm8k": Case("lora", "smollm2", "gsm8k/train.jsonl", 400),
+    "distilgpt2-full-gsm8k": Case("full", "distilgpt2", "gsm8k/train.jsonl", 1000),
+    "distilgpt2-lora-e2e": Case(
+        "lora", "distilgpt2", "e2e/train.csv", 1501, ("--prompt_column", "mr", "--response_column", "ref")
+    ),
+}
+
+
+def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str, Any]:
+    case = CASES[name]
+    folder = args.output_dir / name
+    folder.mkdir(parents=True, exist_ok=True)
+    data = folder / Path(case.file).name
+    with (args.data / case.file).open("rb") as file:
+        data.write_bytes(b"".join(itertools.islice(file, case.lines)))
+    flags = ["--model_name_or_path", getattr(args, case.model), "--train_file", str(data), "--seed", str(args.seed)]
+    flags += [*case.flags, *further]
+
+    stopped = run_recipe(case.recipe, folder / "stopped", flags)
+    # A run that is extended equals one that was longer from the start, so its first third need not be repeated.
+    if not (folder / "longer").exists():
+        shutil.copytree(folder / "stopped", folder / "longer")
+    longer_flags = [*flags, "--max_steps", str(3 * stopped["steps"]), "--load_best_model_at_end"]
+    longer = run_recipe(case.recipe, folder / "longer", longer_flags)
+
+    # Trainer's train_runtime includes the evaluations during training, but none after it.
+    timed = [entry for entry in stopped["history"] if "eval_runtime" in entry or "train_runtime" in entry]
+    after = itertools.dropwhile(lambda entry: "train_runtime" not in entry, timed)
+    seconds = sum(entry.get("train_runtime", entry.get("eval_runtime")) for entry in after)
+    return {
+        "case": name,
+        "stopped_at": stopped["steps"],
+        "epochs": stopped["epoch"],
+        "result_step": stopped["result_step"],
+        "loss": stopped["eval_loss"],
+        "longer_step": longer["result_step"],
+        "longer_loss": longer["eval_loss"],
+        "ratio": stopped["eval_loss"] / longer["eval_loss"],
+        "evaluation_share": sum(entry.get("eval_runtime", 0) for entry in timed) / seconds,
+        "seconds": seconds,
+        "reason": stopped["stop_reason"],
+        "curve": [(entry["step"], entry["eval_loss"]) for entry in longer["history"] if "eval_loss" in entry],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--distilgpt2", default="distilbert/distilgpt2")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add_run_flags(parser, "auto_stop")
+    args, further = parser.parse_known_args()
+
+    with pool(args.parallel, len(args.cases)) as runs:
+        rows = list(runs.map(lambda name: measure(name, args, further), args.cases))
+    (args.output_dir / "summary.json").write_text(json.dumps(rows, indent=2) + "\n", encoding="utf-8")
+    print("| Case | Stopped at step | Held-out loss (step) | Best of 3× as long (step) | Ratio | Time evaluating |")
+    print("|---|---|---|---|---|---|")
+    for row in rows:
+        print(
+            "| {case} | {stopped_at} | {loss:.4f} ({result_step}) | {longer_loss:.4f} ({longer_step}) "
+            "| {ratio:.4f} | {evaluation_share:.1%} |".format(**row)
+        )
+    print("Targets: a ratio of at most 1.01, and at most 10% of the time.")
+
+
+if __name__ == "__main__":
+    main()

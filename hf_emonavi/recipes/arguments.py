@@ -1,0 +1,89 @@
+"""Build the `TrainingArguments` of a recipe, to suit the hardware."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hf_emonavi.data.errors import UserError
+from hf_emonavi.recipes.options import CHANGED_DEFAULTS, default_output_dir, require_at_least
+from hf_emonavi.trainer import is_emonavi, mark_as_set, resolve
+
+logger = logging.getLogger(__name__)
+
+# The settings that the recipes cannot honour, with the value that each must keep and why.
+FIXED = {
+    "save_only_model": (False, "a checkpoint without the optimizer cannot be continued"),
+    "save_on_each_node": (False, "all nodes must share --output_dir"),
+    "enable_jit_checkpoint": (False, "the recipes already save on SIGTERM"),
+    "restore_callback_states_from_checkpoint": (False, "the recipes restore their own state"),
+    "auto_find_batch_size": (False, "a changed batch size would lose the place in the data"),
+    "batch_eval_metrics": (False, "the held-out loss is a mean over all tokens"),
+    "average_tokens_across_devices": (True, "the loss is a mean over the tokens of all processes"),
+    "greater_is_better": (False, "the best model is the one with the lowest held-out loss"),
+}
+# These are checked against each other by `TrainingArguments` before `schedule.py` has filled in the rest.
+SCHEDULED = ("load_best_model_at_end", "eval_strategy")
+# `hub.py` uploads the result. Trainer would upload the whole folder, and pickle the token into each checkpoint.
+UPLOAD = ("push_to_hub", "hub_token")
+
+
+def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
+    """The arguments for what the user gave. This also joins the process group."""
+    _check(given)
+    values = {**CHANGED_DEFAULTS, "output_dir": default_output_dir(recipe), **given}
+    values = {key: value for key, value in values.items() if key not in (*SCHEDULED, *UPLOAD)}
+    if "per_device_train_batch_size" in given:
+        values.setdefault("per_device_eval_batch_size", given["per_device_train_batch_size"])
+    if not torch.accelerator.is_available():
+        values.setdefault("dataloader_pin_memory", False)
+        # Without use_cpu, the processes of a CPU launch would each train alone.
+        values.setdefault("use_cpu", not _sharding_requested(given))
+    if _wants_bf16(values):
+        values["bf16"] = True
+    try:
+        args = TrainingArguments(**values)
+        mark_as_set(args, given)
+        if is_emonavi(args.optim):
+            resolve(args)
+    except (ValueError, ImportError) as error:
+        raise UserError(str(error)) from None
+    if args.world_size != int(os.environ.get("WORLD_SIZE", args.world_size)):
+        raise UserError("The launched processes did not form a group. On a CPU, only DDP with --use_cpu forms one.")
+    if args.n_gpu > 1:
+        logger.info("Using one of %d GPUs. Start with `accelerate launch` to use them all.", args.n_gpu)
+        args._n_gpu = 1  # Trainer would fall back on nn.DataParallel.
+    if args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:
+        # Without this, ZeRO-3 saves shards only, and no model that Transformers can load.
+        args.deepspeed_plugin.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    return args
+
+
+def _check(given: dict[str, Any]) -> None:
+    for name, (value, reason) in FIXED.items():
+        if given.get(name, value) != value:
+            raise UserError(f"The recipes need --{name} {value}, because {reason}.")
+    if given.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
+        raise UserError("--metric_for_best_model must be eval_loss, the only metric that the recipes compute.")
+    counts = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+    require_at_least(1, **{name: given.get(name) for name in counts})
+    require_at_least(0, learning_rate=given.get("learning_rate"))
+    for name in ("num_train_epochs", "max_steps", "eval_steps", "save_steps"):
+        if not 0 < given.get(name, 1) < float("inf") and (name, given[name]) != ("max_steps", -1):
+            raise UserError(f"--{name} must be above 0; got {given[name]}.")
+
+
+def _sharding_requested(given: dict[str, Any]) -> bool:
+    launcher = (os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true" for engine in ("FSDP", "DEEPSPEED"))
+    return bool(given.get("fsdp") or given.get("deepspeed") or any(launcher))
+
+
+def _wants_bf16(values: dict[str, Any]) -> bool:
+    """Mixed precision is chosen only where it is native and needs no loss scaling, and if the user chose none."""
+    # `accelerate launch` sets "no" when nobody asked, so that is not a choice. A DeepSpeed file states its own.
+    chosen = {"bf16", "fp16", "deepspeed"} & values.keys() or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+    if chosen or values.get("use_cpu") or not torch.cuda.is_available():
+        return False
+    return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,0 +1,38 @@
+"""Let the first process act for all."""
+
+import atexit
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from hf_emonavi.data.errors import UserError
+
+T = TypeVar("T")
+
+
+def in_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def leave_group_at_exit() -> None:
+    """Only for a run that ended in order: after an error, leaving could wait for the others for ever."""
+    if in_group():
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def on_first(action: Callable[[], T]) -> T:
+    """Once all processes are here, run `action` on the first, and give its result or its error to each."""
+    if not in_group():
+        return action()
+    dist.barrier()
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = action()
+        except (UserError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]

@@ -1,0 +1,45 @@
+"""Small versioned JSON files that are either whole or absent, whenever the process dies."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_emonavi.data.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def flush(path: Path) -> None:
+    """Force a file's content, or a folder's list of names, to the disk."""
+    if os.name == "nt":  # Windows cannot open a folder, nor flush a file that is open for reading.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    """Replace `path` in one step."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps({**record, "format_version": FORMAT_VERSION}, indent=2) + "\n", encoding="utf-8")
+    flush(partial)
+    partial.replace(path)
+    flush(path.parent)
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """The record, or None if it is absent or damaged. A newer format is refused."""
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        newer = record["format_version"] > FORMAT_VERSION
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    if newer:
+        raise UserError(
+            f"{path} has format version {record['format_version']}, and this hf-emonavi reads up to "
+            f"version {FORMAT_VERSION}. Upgrade hf-emonavi."
+        )
+    return dict(record)

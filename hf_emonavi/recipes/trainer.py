@@ -1,0 +1,187 @@
+"""The Trainer of the recipes: a token-weighted loss, checkpoints that are whole or ignored, and a clean stop."""
+
+import contextlib
+import functools
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch.nn import functional
+from transformers import EvalPrediction, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_emonavi import EmoNaviTrainer
+from hf_emonavi.data.errors import UserError
+from hf_emonavi.data.tokens import IGNORED
+from hf_emonavi.recipes import checkpoints
+from hf_emonavi.recipes.checkpoints import Checkpoint
+from hf_emonavi.recipes.ranks import on_first
+from hf_emonavi.recipes.schedule import Schedule
+from hf_emonavi.recipes.signals import StopRequest
+from hf_emonavi.trainer import find_optimizer
+
+logger = logging.getLogger(__name__)
+
+
+def token_losses(logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+    """The loss of predicting each next label, by row; 0 where there is none."""
+    targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    losses = functional.cross_entropy(
+        logits.float().flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing
+    )
+    return losses.view_as(targets)
+
+
+def _share_of_step_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any, smoothing: float) -> torch.Tensor:
+    """Divides by the tokens of the whole step, which some models' own losses do not."""
+    return token_losses(outputs.logits, labels, smoothing).sum() / num_items_in_batch
+
+
+def _mean_token_loss(rows: EvalPrediction) -> dict[str, float]:
+    return {"loss": float(rows.predictions.sum(dtype="float64") / rows.label_ids.sum())}
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError.
+        free = shutil.disk_usage(path.parent).free
+        shutil.rmtree(path, ignore_errors=True)
+        raise UserError(
+            f"Could not write {path}, with {free / 1e6:,.0f} MB of the disk free: {error}\n"
+            "If the disk is full, make room. The same command then continues from the last whole checkpoint."
+        ) from None
+
+
+class RecipeTrainer(Trainer):
+    """For any optimizer. `run` is stored with each checkpoint; `start` is the checkpoint to continue from."""
+
+    def __init__(
+        self, *, args: TrainingArguments, schedule: Schedule, run: dict[str, Any], start: Checkpoint | None, **rest: Any
+    ) -> None:
+        # Trainer would delete older checkpoints before this one is sealed, and count broken ones among those it keeps.
+        self._keep, args.save_total_limit = args.save_total_limit, None
+        loss = functools.partial(_share_of_step_loss, smoothing=args.label_smoothing_factor)
+        super().__init__(args=args, compute_loss_func=loss, compute_metrics=_mean_token_loss, **rest)
+        self._schedule, self._run, self._start = schedule, run, start
+        self.first_step = self._saved_step = start.step if start else 0
+        args.eval_on_start = args.eval_on_start and start is None
+        self._folder = Path(args.output_dir)
+
+    def train_until_stopped(self, request: StopRequest, begin: Callable[[], None]) -> dict[str, float]:
+        """Train, and return Trainer's metrics. Raises `Interrupted` once a requested stop is saved.
+
+        The first process calls `begin` when the engine has accepted its settings, before anything is written.
+        """
+        self._flow = _Flow(request, begin, self._start, self._folder, len(self._schedule.watched))
+        self.add_callback(self._flow)
+        try:
+            return dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
+        except ValueError as error:
+            if self._flow.begun:
+                raise
+            raise UserError(f"Cannot start training: {error}") from None
+
+    def stop_reason(self) -> str | None:
+        """Why the automatic stop has ended the run, if it has."""
+        optimizer = find_optimizer(self)
+        return optimizer.stop_reason if self._schedule.auto_stop and optimizer and optimizer.should_stop else None
+
+    def save_result(self, path: Path) -> None:
+        """Save whole weights, however the engine shards its checkpoints."""
+        if self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        with _writing(path):
+            self.save_model(str(path))
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Leave no epoch to run if the checkpoint is the run's last: Trainer would take one more step."""
+        epochs, *rest = super().set_initial_training_values(*args, **kwargs)
+        return (0 if self.first_step >= self._schedule.max_steps else epochs, *rest)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        # Starting a DataLoader draws a random number, which would change the dropout of every later step.
+        with torch.random.fork_rng(devices=[]):
+            return dict(super().evaluate(*args, **kwargs))
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Any, ...]:
+        """Each row's summed loss and token count. Trainer's mean of batch means would depend on the batch size."""
+        inputs = self._prepare_inputs(inputs)
+        labels = inputs.pop("labels")
+        with torch.no_grad(), self.compute_loss_context_manager():
+            losses = token_losses(model(**inputs).logits, labels)
+        return None, losses.sum(1), (labels != IGNORED).sum(1)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        step = self.state.global_step
+        if step == self._saved_step:  # Writing it again would leave no whole copy meanwhile.
+            return
+        path = checkpoints.checkpoint_path(self._folder, step)
+        with _writing(path):
+            on_first(lambda: checkpoints.remove(path))
+            super()._save_checkpoint(*args, **kwargs)
+            progress = {"step": step, "watched": len(self._schedule.watched)}
+            on_first(lambda: checkpoints.seal(path, self._run | progress))
+        self._saved_step = step
+        best = self.state.best_model_checkpoint
+        on_first(lambda: checkpoints.prune(self._folder, self._keep, [Path(best)] if best else []))
+        if self._flow.signal:
+            raise Interrupted(self._flow.signal, path)
+
+
+class EmoNaviRecipeTrainer(RecipeTrainer, EmoNaviTrainer):
+    """For EmoNAVI."""
+
+
+class Interrupted(Exception):
+    """A signal has stopped the run, and `checkpoint` holds all of it."""
+
+    def __init__(self, signal: int, checkpoint: Path) -> None:
+        super().__init__(signal, checkpoint)
+        self.signal, self.checkpoint = signal, checkpoint
+
+
+class _Flow(TrainerCallback):
+    """Asks for a checkpoint on a signal and on a new best model."""
+
+    def __init__(
+        self, request: StopRequest, begin: Callable[[], None], start: Checkpoint | None, folder: Path, watched: int
+    ) -> None:
+        self._request, self._begin = request, begin
+        self.begun = False
+        self.signal = 0
+        self._folders = [folder, start.path.parent] if start else []
+        self._same_examples = start is None or start.marker["watched"] == watched
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        on_first(self._begin)
+        self.begun = True
+        state.compute_steps(args, state.max_steps)  # A resumed Trainer would keep the checkpoint's intervals.
+        if not self._same_examples:  # Losses on other examples cannot be compared.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if state.best_global_step:
+            # The state holds a path, which is stale if the folder has moved or the working directory is another.
+            paths = [checkpoints.checkpoint_path(folder, state.best_global_step) for folder in self._folders]
+            paths += [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
+            best = next((str(path) for path in paths if not checkpoints.inspect(path).faults), None)
+            state.best_model_checkpoint = best
+            if best is None:
+                logger.warning("%s held the best model, and is not whole. Choosing among later ones.", paths[0])
+                state.best_metric = state.best_global_step = None
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.signal = self._request.agreed(args.device)
+        if self.signal:
+            control.should_save = True
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
+    ) -> None:
+        best = float("inf") if state.best_metric is None else state.best_metric
+        # The evaluation of `eval_on_start` is no candidate.
+        if args.load_best_model_at_end and metrics["eval_loss"] < best and state.global_step > 0:
+            control.should_save = True

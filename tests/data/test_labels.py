@@ -1,0 +1,180 @@
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import processors
+
+from hf_emonavi.data.batches import Collator
+from hf_emonavi.data.chat import ChatFormat, ensure_template
+from hf_emonavi.data.errors import UserError
+from hf_emonavi.data.rows import Columns
+from hf_emonavi.data.sources import load_file
+from hf_emonavi.data.split import held_out_size, hold_out
+from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
+from tests.recipes import tiny
+
+EACH = "{% for m in messages %}"
+REASONING = (
+    EACH + "<start>{{ m.role }}\n{% if m.role == 'assistant' and loop.last %}<think>"
+    "{{ m.content.split('|')[0] if '|' in m.content }}</think>{% endif %}{{ m.content.split('|')[-1] }}<end>\n"
+    "{% endfor %}{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+# Each template, none with {% generation %} markers, and what follows an earlier and the last reply in the labels.
+TEMPLATES = {
+    "turn tokens": (tiny.CHAT_TEMPLATE, "<end>", "<end>"),
+    "none": (None, "<eos>", "<eos>"),
+    "brackets": (
+        EACH + "{{ '[INST] ' ~ m.content ~ ' [/INST]' if m.role == 'user' else m.content ~ ' <eos>' }}{% endfor %}",
+        " <eos>",
+        " <eos>",
+    ),
+    "no closing token": (EACH + "{{ m.role }}:\n{{ m.content }}\n{% endfor %}", "", "<eos>"),
+    "another last token": (
+        EACH + "<start>{{ m.content }}{{ '<eos>' if loop.last else '<end>' }}{% endfor %}",
+        "<end>",
+        "<eos>",
+    ),
+    "last turn differs": (REASONING, "<end>", "<end>"),
+}
+
+
+def encoder(template=None, max_length=512):
+    tokenizer = tiny.make_tokenizer(template)
+    ensure_template(tokenizer)
+    return Encoder(tokenizer, max_length)
+
+
+def chat(*contents):
+    roles = itertools.cycle(["user", "assistant"])
+    return {"messages": [{"role": next(roles), "content": content} for content in contents], "text": ""}
+
+
+def labelled(encoding, row):
+    """The text of each stretch of labelled tokens."""
+    (example,) = encoding.encode(row)
+    assert all(label in (token, IGNORED) for token, label in zip(example["input_ids"], example["labels"], strict=True))
+    stretches = itertools.groupby(example["labels"], lambda label: label != IGNORED)
+    return [encoding.tokenizer.decode(list(labels)) for supervised, labels in stretches if supervised]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_labels_are_exactly_the_replies_and_their_ends_of_turn(name):
+    template, earlier, last = TEMPLATES[name]
+    encoding = encoder(template)
+    # The replies also occur in the prompts and the role names, where searching for them would go wrong.
+    assert labelled(encoding, chat("say red", "red", "say assistant", "assistant")) == [
+        f"red{earlier}",
+        f"assistant{last}",
+    ]
+    assert last.endswith(encoding.tokenizer.decode(ChatFormat(encoding.tokenizer).closing_token_id()))
+
+
+def test_reasoning_that_the_template_rewrites_is_labelled():
+    assert labelled(encoder(REASONING), chat("say", "hmm|red")) == ["<think>hmm</think>red<end>"]
+
+
+TURN_TOKENS = encoder(tiny.CHAT_TEMPLATE)
+content = st.text(st.characters(codec="utf-8"), min_size=1).filter(lambda text: text == text.strip())
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.tuples(content, content), min_size=1, max_size=4))
+def test_any_replies_are_labelled_exactly(turns):
+    assert labelled(TURN_TOKENS, chat(*itertools.chain(*turns))) == [f"{reply}<end>" for _, reply in turns]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (EACH + "{{ m.content if m.role == 'user' }}{% endfor %}", "row 1: cannot find the reply"),
+        (EACH + "{{ m.content }}{{ m.content }}{% endfor %}", "row 1: cannot find the reply"),
+        ("{{ raise_exception('Roles must alternate') }}", "row 1: .*Roles must alternate"),
+    ],
+)
+def test_replies_that_cannot_be_found_are_an_error(tmp_path, template, cause):
+    with pytest.raises(UserError, match=cause):
+        tokenized(tmp_path, [("say", "red")], encoder(template))
+
+
+def test_the_plain_template_starts_with_bos_once_if_the_tokenizer_does():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.bos_token = "<start>"
+    special = [("<start>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<start> $A", special_tokens=special)
+    ensure_template(tokenizer)
+    (example,) = Encoder(tokenizer, 32).encode(chat("say", "red"))
+    assert tokenizer.decode(example["input_ids"]) == "<start>say\nred<eos>"
+
+
+def test_eos_keeps_its_label_when_it_is_also_the_pad_token():
+    encoding = encoder()
+    eos = encoding.tokenizer.eos_token_id
+    assert encoding.tokenizer.pad_token_id == eos
+    short, long = (next(encoding.encode({"messages": [], "text": text})) for text in ("red cat", "red cat dog owl"))
+    batch = Collator(eos)([short, long])
+    assert batch["labels"].tolist() == [
+        [IGNORED, short["input_ids"][1], eos, IGNORED, IGNORED],
+        [IGNORED, *long["input_ids"][1:4], eos],
+    ]
+    assert batch["attention_mask"].tolist() == [[1, 1, 1, 0, 0], [1] * 5]
+
+
+def tokenized(folder, pairs, encoding):
+    path = tiny.write_rows(folder / "a.jsonl", [{"prompt": prompt, "response": reply} for prompt, reply in pairs])
+    return tokenize(load_file(path, Columns()), encoding, "a.jsonl")
+
+
+def words(count):
+    return " ".join(["red"] * count)
+
+
+def test_cut_rows_are_counted_and_those_without_an_answer_left_out(tmp_path):
+    pairs = [(words(40), words(5)), (words(29), words(5)), (words(3), words(5)), (words(3), " "), ("", "red")]
+    examples = tokenized(tmp_path, pairs, encoder(max_length=32))
+    assert examples.dataset["length"][:] == [32, 10]
+    assert examples.summary == (
+        "5 rows; 1 cut at --max_length 32; 1 left out, as --max_length 32 cuts off the whole response; "
+        "2 left out, as the prompt, response or text is empty"
+    )
+
+
+def test_if_no_answer_fits_the_error_names_the_limit_and_one_that_would_do(tmp_path):
+    pairs = [(words(40), words(5))]
+    with pytest.raises(UserError, match=r"--max_length 32 cuts off every response. --max_length 47 would"):
+        tokenized(tmp_path, pairs, encoder(max_length=32))
+    assert tokenized(tmp_path, pairs, encoder(max_length=47)).summary == "1 rows"
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.integers(1, 40), st.integers(2, 12))
+def test_a_long_text_is_split_and_each_token_learned_once(count, max_length):
+    text = " ".join(itertools.islice(itertools.cycle(tiny.WORDS), count))
+    pieces = list(Encoder(TURN_TOKENS.tokenizer, max_length).encode({"messages": [], "text": text}))
+    labels = [label for piece in pieces for label in piece["labels"] if label != IGNORED]
+    assert TURN_TOKENS.tokenizer.decode([pieces[0]["input_ids"][0], *labels]) == text + "<eos>"
+    assert max(piece["length"] for piece in pieces) <= max_length
+
+
+def test_prompts_that_differ_in_case_or_spacing_are_one_group():
+    rows = [chat("say red", "a"), chat(" Say  RED", "b", "more", "c"), chat("say blue", "a")]
+    first, second, third = (next(TURN_TOKENS.encode(row))["group"] for row in rows)
+    assert first == second != third
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.integers(0, 30), max_size=300).filter(lambda groups: len(set(groups)) > 1))
+def test_holding_out_keeps_groups_together_whatever_the_order(groups):
+    kept, held = hold_out(groups)
+    assert sorted(kept + held) == list(range(len(groups)))
+    assert 0 < len(held) <= len(kept)
+    assert not {groups[at] for at in kept} & {groups[at] for at in held}
+    ordered = sorted(groups)
+    assert {ordered[at] for at in hold_out(ordered)[1]} == {groups[at] for at in held}
+
+
+def test_how_much_is_held_out():
+    assert [held_out_size(count) for count in (2, 50, 128, 1000, 100_000)] == [1, 10, 16, 50, 256]
+    assert len(hold_out(range(1000))[1]) == 50
+    with pytest.raises(UserError, match="--eval_file"):
+        hold_out([7, 7, 7])

@@ -1,0 +1,65 @@
+import pytest
+from accelerate.state import AcceleratorState
+
+from hf_emonavi import cli
+from tests.data.conftest import private_datasets_cache  # noqa: F401
+from tests.recipes import tiny
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-gpt2", "gpt2")
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", tiny.counting(50))
+
+
+@pytest.fixture(scope="session")
+def noise(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "noise.jsonl", tiny.noise(40))
+
+
+class Recipes:
+    """Runs a recipe in this process, by default on the tiny Llama and the counting rows, and keeps its messages."""
+
+    def __init__(self, root, model, data, capsys):
+        self.root, self.model, self.data, self.capsys = root, model, data, capsys
+        self.messages = ""
+
+    def command(self, recipe="lora", out="run", **flags):
+        flags = {"model_name_or_path": self.model, "train_file": self.data, "use_cpu": True, **flags}
+        flags["output_dir"] = self.root / out
+        return [
+            recipe,
+            *(word for key, value in flags.items() if value is not None for word in (f"--{key}", str(value))),
+        ]
+
+    def status(self, *args, **flags):
+        self.capsys.readouterr()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        status = cli.main(self.command(*args, **flags))
+        self.messages = self.capsys.readouterr().err
+        return status
+
+    def __call__(self, recipe="lora", out="run", **flags):
+        assert self.status(recipe, out, **flags) == 0, self.messages
+        return self.root / out
+
+    def error(self, *args, **flags):
+        """The one message of a command that must be refused."""
+        assert self.status(*args, **flags) == 1, self.messages
+        _, message = self.messages.split(": error: ")
+        return message
+
+
+@pytest.fixture
+def recipes(tmp_path, llama, rows, capsys):
+    yield Recipes(tmp_path, llama, rows, capsys)
+    AcceleratorState._reset_state(reset_partial_state=True)
