@@ -19,6 +19,7 @@ class Sums:
     l1: float  # ‖g‖₁
     l2: float  # ‖g‖₂
     slope: float  # ⟨g, w − w̄⟩
+    head_l1: float = 0.0  # the part of ‖g‖₁ that is in a classifier's output layer
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Rate:
     size: float = 0.0  # G
     tangent: float = 0.0  # κ
     boldness: float = 0.3  # c
+    head_value: float = 0.0  # η₀ of the output layer
+    head_size: float = 0.0  # its G
 
 
 def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, passes: int, options: Options) -> Rate:
@@ -44,7 +47,11 @@ def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, 
     value = boldness * after.long / size * min(1, step / WARMUP_STEPS) if size > 0 else 0.0
     if rate.value > 0:
         value = min(value, MAX_GROWTH * rate.value)
-    return Rate(value, size, tangent, boldness)
+    head_size = rate.head_size + max(LONG_RATE, 1 / step) * (sums.head_l1 - rate.head_size)
+    head_value = 0.3 * after.long / head_size * min(1, step / WARMUP_STEPS) if head_size > 0 else value
+    if rate.head_value > 0:
+        head_value = min(head_value, MAX_GROWTH * rate.head_value)
+    return Rate(value, size, tangent, boldness, head_value, head_size)
 
 
 def average_weight(rate: Rate, step: int) -> float:
