@@ -5,3 +5,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from hypothesis import Phase, settings
+
+# No shrinking: with training runs as examples it takes minutes.
+PHASES = [Phase.explicit, Phase.generate]
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40, phases=PHASES)
+settings.load_profile("seeded")

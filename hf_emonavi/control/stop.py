@@ -13,7 +13,6 @@ MIN_STEPS = 64  # no plateau is called, and no rise, on less
 TRAINING_TOLERANCE = 0.02
 HELD_OUT_TOLERANCE = 0.003
 OVERFIT_TOLERANCE = 0.005
-MAX_RECORDS = 64
 PAPER_WINDOW = 32
 
 
@@ -26,10 +25,10 @@ class Stop:
     # The whole run as at most MAX_BLOCKS blocks of `length` steps: (sum of losses, sum of their squares).
     length: int = 4
     blocks: Sequence[Sequence[float]] = ()
-    # Held-out loss: (step, loss) of evaluations that set a new low, then the steps of the latest and of any rises.
+    # (step, loss) of evaluations that set a new low: the first, and a dozen that cover the last third of the run.
     records: Sequence[Sequence[float]] = ()
     evaluated_at: int = -1
-    rises: int = 0
+    rises: int = 0  # evaluations in a row that were clearly worse than the best
     sigmas: Sequence[float] = ()  # the paper's window
 
 
@@ -59,9 +58,8 @@ def _judge_training(stop: Stop) -> Stop:
     third, third_error = _mean_and_error(stop.blocks[-2 * quarter : -quarter], stop.length)
     fourth, fourth_error = _mean_and_error(stop.blocks[-quarter:], stop.length)
     progress, doubt = third - fourth, 2 * math.hypot(third_error, fourth_error)
-    fall = stop.opening - fourth
     # A steady fall, however slow, makes a quarter of its way in each quarter; a slow start has hardly fallen at all.
-    has_fallen = fall > max(TRAINING_TOLERANCE * stop.opening, 6 * (progress + doubt / 2))
+    has_fallen = stop.opening - fourth > 6 * (progress + doubt / 2) and _training_has_fallen(stop)
     flat = abs(progress) + doubt < TRAINING_TOLERANCE * fourth
     if has_fallen and flat and not stop.records and not stop.reason:
         reason = f"the training loss settled at {fourth:.4g}: it moved by under 2% in the last quarter of the run"
@@ -81,9 +79,11 @@ def after_held_out(stop: Stop, step: int, loss: float) -> Stop:
         return stop
     records = list(stop.records)
     if not records or loss < records[-1][1]:
+        if len(records) > 2 and records[-1][0] < 1.04 * records[-2][0]:
+            records.pop()
         records.append((step, loss))
-    if len(records) > MAX_RECORDS:
-        records = records[::2]  # an odd count, so the first and the best both stay
+    while len(records) > 2 and records[2][0] <= step / 1.5:
+        del records[1]
     best_step, best = records[-1]
     rises = stop.rises + 1 if loss > best * (1 + OVERFIT_TOLERANCE) else 0
     stop = replace(stop, records=tuple(records), evaluated_at=step, rises=rises)
@@ -105,6 +105,7 @@ def after_held_out(stop: Stop, step: int, loss: float) -> Stop:
 
 
 def _training_has_fallen(stop: Stop) -> bool:
+    """Whether the last quarter is below the opening by more than the noise of so few steps could explain."""
     whole = stop.blocks[: stop.count // stop.length]
     if len(whole) < 4:
         return False
