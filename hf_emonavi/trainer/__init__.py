@@ -1,8 +1,18 @@
 """EmoNAVI under the Hugging Face Trainer."""
 
 from hf_emonavi.trainer.bridge import card_section, find_optimizer, is_emonavi
+from hf_emonavi.trainer.callback import TrainingFailed
 from hf_emonavi.trainer.flag import register
 from hf_emonavi.trainer.settings import mark_as_set, resolve
 from hf_emonavi.trainer.subclass import EmoNaviTrainer
 
-__all__ = ["EmoNaviTrainer", "card_section", "find_optimizer", "is_emonavi", "mark_as_set", "register", "resolve"]
+__all__ = [
+    "EmoNaviTrainer",
+    "TrainingFailed",
+    "card_section",
+    "find_optimizer",
+    "is_emonavi",
+    "mark_as_set",
+    "register",
+    "resolve",
+]

@@ -23,6 +23,10 @@ MAX_SKIPS_IN_A_ROW = 20  # fp16 may need 16 halvings to find its first loss scal
 logger = logging.getLogger("hf_emonavi")
 
 
+class TrainingFailed(RuntimeError):
+    """Step after step had to be left out."""
+
+
 class EmoNaviCallback(TrainerCallback):
     """Added for the length of one `train()`. All that must survive a resume is in the optimizer, not here."""
 
@@ -122,7 +126,7 @@ class EmoNaviCallback(TrainerCallback):
             state.global_step >= state.max_steps and 2 * in_a_row > state.global_step
         ):
             reason = self.optimizer.control.skips.reason
-            raise RuntimeError(
+            raise TrainingFailed(
                 f"Training failed: the last {in_a_row} steps were left out, because {reason}. "
                 "They changed no weight, and the last good checkpoint was kept."
             )
