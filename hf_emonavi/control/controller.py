@@ -13,7 +13,8 @@ from hf_emonavi.control.stop import Stop
 
 BAD_LOSS = "the loss was not finite"
 BAD_GRADIENT = "the gradient was not finite, or overflowed in fp16"
-NO_SIGNAL = "the loss and its gradient were exactly 0, as in a batch with no supervised token"
+NO_TOKEN = "the loss was not finite and had no gradient, as in a batch with no supervised token"
+ZERO_LOSS = "the loss and its gradient were exactly 0, as in a perfect fit or a batch with no supervised token"
 
 EXCITED = 0.1  # the |σ| above which the shadow acts
 STALLED_GAIN = 0.01
@@ -50,18 +51,16 @@ class Control:
 def flaw(control: Control, loss: float | None, sums: Sums, options: Options) -> str | None:
     """Why this step must be left out, if it must."""
     if loss is not None and not math.isfinite(loss):
-        return BAD_LOSS
+        return NO_TOKEN if sums.l1 == 0 else BAD_LOSS
     if not all(map(math.isfinite, (sums.l1, sums.l2, sums.slope))):
         return BAD_GRADIENT
     if loss == 0 and sums.l1 == 0 and not (control.signed or options.signed_loss):
-        return NO_SIGNAL
+        return ZERO_LOSS
     return None
 
 
 def skip(control: Control, reason: str) -> Control:
-    # A loss such as the hinge really reaches 0. Close to a perfect fit, such steps are no sign of trouble.
-    fitted = reason == NO_SIGNAL and control.signal.short < 0.1 * control.stop.opening
-    return replace(control, skips=Skips(control.skips.total + 1, 0 if fitted else control.skips.in_a_row + 1, reason))
+    return replace(control, skips=Skips(control.skips.total + 1, control.skips.in_a_row + 1, reason))
 
 
 def advance(control: Control, loss: float | None, sums: Sums, automatic: bool, options: Options) -> Control:

@@ -85,6 +85,7 @@ def training(trainer: Trainer, resuming: bool) -> Iterator[None]:
             "_get_grad_norm": lambda stock, model, grad_norm=None: callback.gradient_norm(),
             # Trainer takes a step before it looks at this flag, even when it resumes a run that was over.
             "_run_epoch": lambda stock, *a, **k: None if trainer.control.should_training_stop else stock(*a, **k),
+            "get_batch_samples": callback.count_labels,
             "create_optimizer": functools.partial(_create_optimizer, trainer),
             "_load_best_model": functools.partial(_load_best_model, trainer),
             "log": functools.partial(_log, trainer),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_emonavi.control.controller import BAD_GRADIENT
+from hf_emonavi.control.controller import BAD_GRADIENT, ZERO_LOSS
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.engine import Engine
 from hf_emonavi.trainer import card
@@ -39,6 +39,7 @@ class EmoNaviCallback(TrainerCallback):
         self._loss: Tensor | None = None
         self._norm: float | None = None
         self._updates = 0
+        self._labels: Tensor | int | None = None
 
     def wrap_backward(self) -> Callable[..., Any]:
         """`accelerator.backward`, also adding up what it is given. Trainer has scaled each part already."""
@@ -50,6 +51,16 @@ class EmoNaviCallback(TrainerCallback):
             return stock(loss, **kwargs)
 
         return backward
+
+    def count_labels(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, self._labels = get_batch_samples(*args, **kwargs)
+        return batches, self._labels
+
+    def _bad_steps_in_a_row(self) -> int:
+        control = self.optimizer.control
+        # A loss such as the hinge really reaches 0, which is no trouble.
+        fitted = control.skips.reason == ZERO_LOSS and control.steps and self._labels != 0
+        return 0 if fitted else control.skips.in_a_row
 
     def _take_loss(self) -> float:
         if self._loss is None:
@@ -120,7 +131,7 @@ class EmoNaviCallback(TrainerCallback):
         self._loss = self._norm = self.optimizer.observed = None
         if self._count_updates() == self._updates:  # the engine dropped the update without asking
             self.optimizer.skip(BAD_GRADIENT)
-        in_a_row = self.optimizer.control.skips.in_a_row
+        in_a_row = self._bad_steps_in_a_row()
         # A short run must not end as a success either, when it spent most of its steps like this.
         if in_a_row >= MAX_SKIPS_IN_A_ROW or (
             state.global_step >= state.max_steps and 2 * in_a_row > state.global_step
@@ -139,7 +150,7 @@ class EmoNaviCallback(TrainerCallback):
 
     def _spare_good_checkpoints(self, control: TrainerControl) -> None:
         # The weights may be what is wrong, and a new checkpoint would rotate an older one away.
-        if self.optimizer.control.skips.in_a_row > 1:
+        if self._bad_steps_in_a_row() > 1:
             control.should_save = False
 
     def on_evaluate(
