@@ -1,14 +1,16 @@
-"""Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW, on SmolLM2-135M's shapes.
+"""Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW in float32, on SmolLM2-135M's shapes.
 
-python benchmarks/step.py [--device cuda]
+python -m benchmarks.step [--device cuda] [--peers]
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -16,67 +18,104 @@ from hf_emonavi import EmoNavi
 
 VOCAB, HIDDEN, KEY_VALUE, MLP, BLOCKS, RANK = 49152, 576, 192, 1536, 30, 16
 LINEAR = [(HIDDEN, HIDDEN)] * 2 + [(KEY_VALUE, HIDDEN)] * 2 + [(MLP, HIDDEN)] * 2 + [(HIDDEN, MLP)]
-SHAPES: dict[str, list[tuple[int, ...]]] = {
-    "LoRA r=16": [shape for rows, columns in LINEAR * BLOCKS for shape in ((RANK, columns), (rows, RANK))],
-    "Full": [(VOCAB, HIDDEN), *[*LINEAR, (HIDDEN,), (HIDDEN,)] * BLOCKS, (HIDDEN,)],
-}
+LORA = [shape for rows, columns in LINEAR * BLOCKS for shape in ((RANK, columns), (rows, RANK))]
+FULL = [(VOCAB, HIDDEN), *[*LINEAR, (HIDDEN,), (HIDDEN,)] * BLOCKS, (HIDDEN,)]
+CASES = {"LoRA r=16": (LORA, torch.float32), "Full, fp32": (FULL, torch.float32), "Full, bf16": (FULL, torch.bfloat16)}
+TENSORS_MOVED = 12  # by our step: 3 read to measure, then 5 read and 4 written
+
+Step = Callable[[], object]
+Maker = Callable[[list[torch.Tensor]], Step]
 
 
-def adamw(params: list[torch.Tensor]) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(params, lr=1e-4, weight_decay=0.0, fused=True)
+def clipped(cls: Any, **options: Any) -> Maker:
+    def make(params: list[torch.Tensor]) -> Step:
+        optimizer = cls(params, **options)
+        getattr(optimizer, "train", lambda: None)()
+        return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step(lambda: 2.0))
 
-    def step() -> None:
-        torch.nn.utils.clip_grad_norm_(params, 1.0)
-        optimizer.step()
-
-    return step
-
-
-def emonavi(params: list[torch.Tensor]) -> Callable[[], None]:
-    optimizer = EmoNavi(params)
-    loss = torch.tensor(2.0, device=params[0].device)
-
-    def step() -> None:
-        optimizer.observe(loss)
-        optimizer.step()
-
-    return step
+    return make
 
 
-def compare(shapes: list[tuple[int, ...]], device: str, rounds: int) -> tuple[list[float], list[float]]:
-    """Seconds per step for AdamW and for EmoNavi, taken in turn. Every gradient is large enough to be clipped."""
+def emonavi(params: list[torch.Tensor], path: str = "auto") -> Step:
+    optimizer, loss = EmoNavi(params, path=path), torch.tensor(2.0, device=params[0].device)
+    return lambda: (optimizer.observe(loss), optimizer.step())
+
+
+ADAMW = clipped(torch.optim.AdamW, lr=1e-4, weight_decay=0.0, fused=True)
+OURS: dict[str, Maker] = {"EmoNavi": emonavi, 'EmoNavi, `path="fused"`': functools.partial(emonavi, path="fused")}
+
+
+def peers() -> dict[str, Maker]:
+    import prodigyopt
+    import pytorch_optimizer
+    import schedulefree
+
+    return {
+        "Fused AdamW": ADAMW,
+        "pytorch-optimizer's EmoNavi": clipped(pytorch_optimizer.EmoNavi),
+        "Prodigy": clipped(prodigyopt.Prodigy),
+        "Schedule-Free AdamW": clipped(schedulefree.AdamWScheduleFree),
+    }
+
+
+def seconds(step: Step, device: str) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    grads = [torch.randn(shape, device=device) * 0.01 for shape in shapes]
-    runs = []
-    for make in (adamw, emonavi):
-        params = [torch.randn(shape, device=device).mul_(0.05).requires_grad_() for shape in shapes]
-        runs.append((params, make(params), []))
-    for _ in range(3 + rounds):
-        for params, step, times in runs:
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad.clone()
-            wait()
-            start = time.perf_counter()
-            step()
-            wait()
-            times.append(time.perf_counter() - start)
-    return runs[0][2][3:], runs[1][2][3:]
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - start
+
+
+def timer(make: Maker, grads: list[torch.Tensor], dtype: torch.dtype) -> Callable[[], float]:
+    """Times one step. The gradients are written anew before each, and are large enough to be clipped."""
+    params = [(grad * 5).to(dtype).requires_grad_() for grad in grads]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    step = make(params)
+
+    def timed() -> float:
+        torch._foreach_copy_([param.grad for param in params], grads)
+        return seconds(step, grads[0].device.type)
+
+    timed()  # creates the state
+    return timed
+
+
+def bandwidth(device: str) -> float:
+    """Bytes per second, read plus written, of an in-place addition of two large tensors."""
+    one, other = torch.ones(2, 2**27, device=device)
+    return 3 * one.nbytes / min(seconds(lambda: one.add_(other), device) for _ in range(7))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=21, help="for EmoNavi; the slower optimizers get a quarter")
+    parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     args = parser.parse_args()
     torch.manual_seed(0)
+    makers = {**OURS, **(peers() if args.peers else {})}
+    peak = bandwidth(args.device)
+    rows: dict[str, list[str]] = {name: [] for name in (*makers, "Baseline, ms", "EmoNavi's share of the bandwidth")}
+    for shapes, dtype in CASES.values():
+        grads = [torch.randn(shape, device=args.device) * 0.01 for shape in shapes]
+        baseline = timer(ADAMW, grads, torch.float32)
+        for name, make in makers.items():
+            timed = timer(make, grads, dtype)
+            pairs = [(baseline(), timed()) for _ in range(args.rounds if name == "EmoNavi" else args.rounds // 4 + 2)]
+            rows[name].append(f"{statistics.median(ours / theirs for theirs, ours in pairs):.2f}")
+            if name == "EmoNavi":
+                theirs, ours = map(statistics.median, zip(*pairs, strict=True))
+                moved = TENSORS_MOVED * dtype.itemsize * sum(grad.numel() for grad in grads)
+                rows["Baseline, ms"].append(f"{theirs * 1e3:.1f}")
+                rows["EmoNavi's share of the bandwidth"].append(f"{moved / ours / peak:.0%}")
+            del timed
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{hardware}, torch {torch.__version__}, float32, medians of {args.rounds} rounds\n")
-    print("| Shapes | AdamW, ms | EmoNavi, ms | Ratio | Its quartiles |\n|---|---|---|---|---|")
-    for name, shapes in SHAPES.items():
-        theirs, ours = compare(shapes, args.device, args.rounds)
-        low, ratio, high = statistics.quantiles(b / a for a, b in zip(theirs, ours, strict=True))
-        milliseconds = " | ".join(f"{statistics.median(times) * 1e3:.1f}" for times in (theirs, ours))
-        print(f"| {name} | {milliseconds} | {ratio:.2f} | {low:.2f} to {high:.2f} |")
+    path = EmoNavi([torch.ones(1, device=args.device, requires_grad=True)]).paths()[0]
+    print(f"{hardware}, {peak / 1e9:.0f} GB/s, torch {torch.__version__}, default path: {path}\n")
+    for cells in (["Time over the baseline's", *CASES], ["---"] * 4, *([name, *row] for name, row in rows.items())):
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,14 @@
 """A tiny model of a real architecture, data that it can learn, and a Trainer over both."""
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import hf_emonavi  # noqa: F401
 
@@ -9,24 +16,41 @@ VOCAB = 32
 LENGTH = 12
 
 
-def model(lora=False, dtype=torch.float32, dropout=0.0, vocab=VOCAB):
+def model(lora=False, dtype=torch.float32, dropout=0.0, adapter=True):
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=vocab,
+        vocab_size=VOCAB,
         hidden_size=16,
         intermediate_size=22,
         num_hidden_layers=2,
         num_attention_heads=2,
         attention_dropout=dropout,
+        initializer_range=0.2 if lora else 0.02,  # or the frozen head leaves an adapter nothing to gain
     )
     built = LlamaForCausalLM(config).to(dtype)
-    if not lora:
+    if not (lora and adapter):
         return built
     from peft import LoraConfig, get_peft_model
 
     return get_peft_model(
         built, LoraConfig(r=3, target_modules=["q_proj", "v_proj", "down_proj"], task_type="CAUSAL_LM")
     )
+
+
+def classifier(lora=False):
+    """Its task, in `labelled`, is to tell from a row's first token which third of the vocabulary it starts in."""
+    config = model().config
+    config.num_labels, config.pad_token_id = 3, VOCAB - 1
+    built = LlamaForSequenceClassification(config)
+    if not lora:
+        return built
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(built, LoraConfig(r=3, target_modules="all-linear", task_type="SEQ_CLS"))
+
+
+def labelled(data):
+    return [{"input_ids": row["input_ids"], "labels": row["input_ids"][0] * 3 // VOCAB} for row in data]
 
 
 def rows(count=64, seed=0):
@@ -44,7 +68,13 @@ QUIET = {"report_to": "none", "disable_tqdm": True, "logging_steps": 1, "save_st
 
 
 def arguments(folder, **given):
-    defaults = {"optim": "emonavi", "max_steps": 6, "per_device_train_batch_size": 8, "per_device_eval_batch_size": 8}
+    defaults = {
+        "optim": "emonavi",
+        "data_seed": 42,
+        "max_steps": 6,
+        "per_device_train_batch_size": 8,
+        "per_device_eval_batch_size": 8,
+    }
     return TrainingArguments(str(folder), **{**QUIET, **defaults, **given})
 
 

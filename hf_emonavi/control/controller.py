@@ -91,8 +91,10 @@ def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
     return Shadow(shadow.generation + (calm == options.shadow_max_age), calm)
 
 
-def automatic_rate(control: Control, options: Options) -> float:
-    return options.fallback_lr if control.signed else control.rate.value
+def automatic_rate(control: Control, head: bool, options: Options) -> float:
+    if control.signed:
+        return options.fallback_lr
+    return control.rate.head_value if head and options.head_rate else control.rate.value
 
 
 def clip_divisor(norm: float, options: Options) -> float:

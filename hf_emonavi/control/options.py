@@ -25,12 +25,14 @@ class Options:
     alpha: float = 1.0
     min_gain: float = 0.05
     steer: bool = True
+    brake: bool = True
+    head_rate: bool = True
     signed_loss: bool = False
     fallback_lr: float = 5e-5
     stop_rule: str = "plateau"
     use_shadow: bool = False
     shadow_max_age: int | None = 32
-    fused: bool = True
+    path: str = "auto"
     synchronize: bool = True
 
 
@@ -76,6 +78,7 @@ _ALLOWED: dict[str, _Allowed] = {
     "min_gain": ("a number in [0, 1]", lambda value: _number(value) and value <= 1),
     "fallback_lr": _NUMBER,
     "stop_rule": ("'plateau' or 'paper'", lambda value: value in ("plateau", "paper")),
+    "path": ("'auto', 'fused' or 'reference'", lambda value: value in ("auto", "fused", "reference")),
     "shadow_max_age": ("a whole number above 0, or None", lambda v: v is None or (type(v) is int and v > 0)),
 }
 
@@ -96,7 +99,7 @@ def checked(name: str, value: Any) -> Any:
         raise ValueError(f"EmoNAVI's {name} must be {allowed}, not {value!r}.")
     if name == "betas":
         return (float(value[0]), float(value[1]))
-    if value == "auto" or (name == "max_grad_norm" and value == 0):
+    if (name, value) in (("lr", "auto"), ("max_grad_norm", 0)):
         return None
     return float(value) if _number(value) and name != "shadow_max_age" else value
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +16,9 @@ from hf_emonavi.control import controller, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
 from hf_emonavi.control.rate import Sums
-from hf_emonavi.optim import slots, stored, update
+from hf_emonavi.optim import blocks, state, stored, update
+from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.engine import Engine, shard_count
-from hf_emonavi.optim.slots import Slot
-
-Parts = Iterable[tuple[float, float, Sequence[Slot]]]
 
 _FROM_PRESET: Any = object()
 _HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
@@ -34,14 +31,16 @@ class Observed:
     loss: float | None
     sums: Sums
     flaw: str | None
-    edits: int  # how often the gradients had been written to
+    blocks: list[Block]
+    marks: list[tuple[int, int] | None]  # which tensors the gradients were, and how often they had been written to
 
 
 class EmoNavi(torch.optim.Optimizer):
     """Adam, with a step of η₀ · (1 − |σ|): σ is read from the loss, and η₀ is found from the run unless `lr` is given.
 
     Args:
-        params: Parameters, or groups of them. A group may set its own `lr`, `betas`, `eps` and `weight_decay`.
+        params: Parameters, or groups of them. A group may set its own `lr`, `betas`, `eps` and `weight_decay`,
+            and `head=True` if it is a classifier's output layer.
         lr: A fixed rate, or None for the automatic one, which is the default.
         **options: `preset="paper"` for the published defaults, and any field of `hf_emonavi.control.options.Options`,
             such as `betas`, `eps`, `weight_decay`, `alpha`, `max_grad_norm` and `average`.
@@ -68,10 +67,10 @@ class EmoNavi(torch.optim.Optimizer):
         self.engine = Engine()
         self.observed: Observed | None = None
         self.holds_average = False
-        self._base_lr = 0.0
+        self._rates = {"base_lr": 0.0}
         self._warned: set[str] = set()
         defaults = {name: getattr(self.options, name) for name in PER_GROUP}
-        super().__init__(params, {**defaults, **_rate_keys(self.options.lr)})
+        super().__init__(params, {**defaults, **_rate_keys(self.options.lr), "head": False})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name in param_group.keys() & NAMES:
@@ -101,19 +100,19 @@ class EmoNavi(torch.optim.Optimizer):
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise ValueError(f"observe() takes one loss, not a tensor of shape {tuple(loss.shape)}.")
         with torch.no_grad():
-            parts = self._parts()
-            if not parts:
+            gathered = self._gather()
+            if not gathered:
                 raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
-            self.observe_parts(float(loss), parts)
+            self.observe_blocks(float(loss), gathered)
 
-    def observe_parts(self, loss: float | None, parts: Parts) -> None:
-        """`observe`, for an engine that keeps the gradients itself. See `update.measure` for the parts."""
+    def observe_blocks(self, loss: float | None, gathered: list[Block]) -> None:
+        """`observe`, for an engine that keeps the gradients itself."""
         if self.holds_average:
             raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
-        mean_loss, sums = update.measure(loss or 0.0, parts, self.options)
+        mean_loss, sums = update.measure(loss or 0.0, gathered, self.options)
         loss = None if loss is None else mean_loss
         flaw = controller.flaw(self.control, loss, sums, self.options)
-        self.observed = Observed(loss, sums, flaw, self._edits())
+        self.observed = Observed(loss, sums, flaw, [] if flaw else gathered, self._marks())
         if flaw:
             self.skip(flaw)
 
@@ -136,64 +135,62 @@ class EmoNavi(torch.optim.Optimizer):
                 return loss
             if self.observed is None:
                 self._observe_nothing()
-            self.apply(self.begin_update())
+            observed, self.observed = self.observed, None
+            if observed is None or observed.flaw:
+                return loss
+            gathered, norm = observed.blocks, observed.sums.l2
+            if self._marks() != observed.marks:  # the caller may have clipped too: do not clip twice
+                gathered = self._gather()
+                if controller.clip_divisor(norm, self.options) > 1:
+                    norm = update.measure(0.0, gathered, self.options)[1].l2
+            self.apply(self.begin_update(observed, norm), gathered)
         return loss
 
-    def begin_update(self) -> float | None:
-        """Advance the controller by what was observed. Returns the gradient's divisor, or None for no update."""
-        observed, self.observed = self.observed, None
-        if observed is None or observed.flaw:
-            return None
+    def begin_update(self, observed: Observed, norm: float) -> float:
+        """Advance the controller. Returns what to divide the gradient by, given its norm, to unscale and clip it."""
         scaled_by = getattr(self, "grad_scale", None)
         scale = 1.0 if scaled_by is None else float(scaled_by)
-        sums = Sums(observed.sums.l1 / scale, observed.sums.l2 / scale, observed.sums.slope / scale)
-        divisor = controller.clip_divisor(sums.l2, self.options)
-        if divisor > 1 and self._edits() != observed.edits:  # the caller has clipped too: do not clip twice
-            norm = update.measure(0.0, self._parts(), self.options)[1].l2
-            divisor = controller.clip_divisor(norm / scale, self.options)
+        sums = Sums(*(value / scale for value in vars(observed.sums).values()))
         self.control = controller.advance(self.control, observed.loss, sums, self.automatic, self.options)
-        self._base_lr = update.base_rate(self.param_groups[0], self.control, self.options)
         self._warn_of_trouble()
-        return divisor * scale
+        groups = self.engine.all_groups or self.param_groups
+        first = {group["head"]: group for group in reversed(groups)}
+        self._rates = {"base_lr": update.base_rate(first.get(False, groups[0]), self.control, self.options)}
+        if len(first) == 2:
+            self._rates["head_lr"] = update.base_rate(first[True], self.control, self.options)
+        return scale * controller.clip_divisor(norm / scale, self.options)
 
-    def apply(self, divisor: float | None) -> None:
+    def apply(self, divisor: float, gathered: list[Block] | None = None) -> None:
         """Move the weights that the groups now hold. ZeRO does this a slice at a time, after one `begin_update`."""
-        if divisor is not None:
-            for group in self.param_groups:
-                update.apply(group, self.state, self.control, divisor, self.options)
+        for block in gathered or self._gather():
+            update.apply(block, self.control, divisor, self.options)
+        for param in self._params():
+            if param.grad is None and param in self.state:
+                update.average_idle(param, self.state[param], self.control)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.observed = None
         super().zero_grad(set_to_none)
 
-    def _params(self) -> Iterator[Tensor]:
-        return (param for group in self.param_groups for param in group["params"])
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
-    def _edits(self) -> int:
-        return sum(grad._version for param in self._params() if (grad := param.grad) is not None)
+    def _marks(self) -> list[tuple[int, int] | None]:
+        return [None if (grad := param.grad) is None else (id(grad), grad._version) for param in self._params()]
 
-    def _parts(self) -> list[tuple[float, float, Sequence[Slot]]]:
-        by_shards = defaultdict(list)
-        for param in self._params():
-            grad, shards = param.grad, shard_count(param)
-            # A sharded checkpoint loads only if every trainable parameter has state, used or not.
-            if grad is not None or (shards > 1 and param.requires_grad):
-                state = self.state[param]
-                slots.prepare(param, state, self.options)
-                if grad is not None:
-                    by_shards[shards].append(slots.slot(param, grad, state))
-        return [(shards, 1.0, members) for shards, members in by_shards.items()]
+    def _gather(self) -> list[Block]:
+        return [block for group in self.param_groups for block in blocks.gather(group, self.state, self.options)]
 
     def _observe_nothing(self) -> None:
-        parts = self._parts()
+        gathered = self._gather()
         # With a rate of 0 and gradients of 0, torch's checkpoint code only wants the state to exist.
         idle = not any(group["lr"] for group in self.param_groups)
-        if not parts or (idle and not any(slot.grad.any() for *_, members in parts for slot in members)):
+        if not gathered or (idle and not any(grad.any() for block in gathered for grad in block.grads)):
             return
         if self.automatic:
             raise RuntimeError(f"EmoNAVI needs the loss to find its rate. {_HOW}")
         self._warn_once(f"EmoNAVI took a step without a loss, so with a gain of 1. {_HOW}")
-        self.observe_parts(None, parts)
+        self.observe_blocks(None, gathered)
 
     def _warn_of_trouble(self) -> None:
         if self.control.signed and not self.options.signed_loss:
@@ -210,6 +207,13 @@ class EmoNavi(torch.optim.Optimizer):
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
+
+    def paths(self) -> list[str]:
+        """The names of the paths that will update these parameters, if gradients have their parameters' dtypes."""
+        with torch.no_grad():
+            weights = [state.local(param) for param in self.engine.pieces or self._params()]
+        found = (Block({}, weight.is_contiguous(), weights=[weight], grads=[weight]) for weight in weights)
+        return sorted({update.path_name(block, self.options) for block in found})
 
     def set_epoch(self, passes: int) -> None:
         """Say how many whole passes over the data are done, so that memorising can be told from learning."""
@@ -232,15 +236,15 @@ class EmoNavi(torch.optim.Optimizer):
         return self.stop_reason is not None
 
     def telemetry(self) -> dict[str, float]:
-        """The last update in numbers. The rates are those of the first group."""
+        """The last update in numbers. The rates are those of the first group, and of the first head."""
         control = self.control
         return {
             "sigma": control.sigma,
             "gain": control.gain,
             "ema_short": control.signal.short,
             "ema_long": control.signal.long,
-            "base_lr": self._base_lr,
-            "step_size": 0.0 if control.skips.reason else self._base_lr * control.gain,
+            **self._rates,
+            "step_size": 0.0 if control.skips.reason else self._rates["base_lr"] * control.gain,
             "settled": float(self.should_stop),
             "skipped": float(control.skips.total),
         }
@@ -275,21 +279,21 @@ class EmoNavi(torch.optim.Optimizer):
     def _show(self, averaged: bool) -> None:
         if averaged != self.holds_average and self.options.average:
             with self.engine.editing():
-                for param, state in self.state.items():
-                    slots.show(param, state, averaged)
+                for param, kept in self.state.items():
+                    state.swap_average(param, kept)
             self.holds_average = averaged
 
     def restart(self) -> None:
         """Begin a new stage from the averaged weights. Adam's moments stay; the controller and average start afresh."""
         self.eval()
-        for state in self.state.values():
-            for key in state.keys() - {"step", "exp_avg", "exp_avg_sq"}:
-                del state[key]
-        self.control, self.observed, self.holds_average, self._base_lr = Control(), None, False, 0.0
+        for kept in self.state.values():
+            for key in kept.keys() - {"step", *state.MOMENTS}:
+                del kept[key]
+        self.control, self.observed, self.holds_average, self._rates = Control(), None, False, {"base_lr": 0.0}
 
     def state_dict(self) -> dict[str, Any]:
         state_dict = super().state_dict()
-        text = stored.dump(stored.Stored(self.options, self.control, self._base_lr, self.holds_average))
+        text = stored.dump(stored.Stored(self.options, self.control, self._rates, self.holds_average))
         for group in state_dict["param_groups"]:
             group[stored.KEY] = text
         return state_dict
@@ -298,19 +302,22 @@ class EmoNavi(torch.optim.Optimizer):
         """Restore the state and the saved options. Load the model's weights first."""
         saved = stored.load(state_dict["param_groups"])
         groups = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
-        # torch would cast the state to each parameter's dtype, and so round that of 16-bit weights.
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        for key, param in zip((key for group in groups for key in group["params"]), self._params(), strict=True):
+        restored = {}
+        for key, param in zip((key for group in groups for key in group["params"]), self._params(), strict=False):
             if state_dict["state"].get(key):
-                self.state[param] = slots.restore(param, state_dict["state"][key], saved.averaged)
-        self.options = replace(saved.options, fused=self.options.fused, synchronize=self.options.synchronize)
-        self.control, self._base_lr, self.holds_average = saved.control, saved.base_lr, saved.averaged
+                restored[param] = dict(state_dict["state"][key])
+                state.prepare(param, restored[param], saved.options)
+        # Not through torch, which would cast the moments of float16 weights to float16.
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self.state.update(restored)
+        self.options = replace(saved.options, path=self.options.path, synchronize=self.options.synchronize)
+        self.control, self._rates, self.holds_average = saved.control, saved.rates, saved.averaged
         self.observed = None
         if not self.engine.loads_weights_last:
             self.train()
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("options", "control", "engine", "observed", "holds_average", "_base_lr", "_warned")
+        ours = ("options", "control", "engine", "observed", "holds_average", "_rates", "_warned")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,9 @@ class Engine:
     loads_weights_last = False
     # Set by an engine that calls step() several times for one update, and so takes that method over.
     step: Callable[[], None] | None = None
+    # Set by an engine that puts slices in place of the parameters, and shows the optimizer only some at a time.
+    all_groups: Sequence[dict[str, Any]] = ()
+    pieces: Sequence[Tensor] = ()
 
     def __init__(self, model: nn.Module | None = None) -> None:
         self.model = model

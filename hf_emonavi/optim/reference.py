@@ -1,14 +1,14 @@
-"""The update as plain formulas. Every faster path is tested against this one."""
+"""The update as plain formulas. Every faster path has the same last three functions, and is tested against these."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from hf_emonavi.optim.slots import Slot
+from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.rounding import phases, wide, write
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,12 @@ class Move:
     corrections: tuple[float, float]  # 1 − βᵗ for each moment, or 1
     divisor: float  # of the gradient, to unscale and clip it
     average_weight: float
+    step: int  # for the rounding of 16-bit tensors
+
+    def folded(self) -> tuple[float, float]:
+        """The `lr` and `eps` with which lr·m/(√v + eps) includes the gain and both corrections."""
+        root = math.sqrt(self.corrections[1])
+        return self.rate * self.gain * root / self.corrections[0], self.eps * root
 
 
 def adam(w: Tensor, g: Tensor, m: Tensor, v: Tensor, move: Move) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,23 +51,25 @@ def shadow(w: Tensor, h: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
     return w, h + 0.05 * (w - h)
 
 
-def measure(slots: Sequence[Slot]) -> Tensor:
-    """‖g‖₁, ‖g‖₂² and ⟨g, w − w̄⟩ of slots on one device, in rows that are still to be added up."""
-    rows = []
-    for slot in slots:
-        g = slot.grad.to(slot.weight.dtype)
-        mean = slot.weight if slot.average is None else slot.average
-        rows.append(torch.stack([g.abs().sum(), (g * g).sum(), (g * (slot.weight - mean)).sum()]))
-    return torch.stack(rows)
+def accepts(block: Block) -> bool:
+    return True
 
 
-def update(slots: Sequence[Slot], move: Move) -> None:
-    for slot in slots:
-        w, m, v = adam(slot.weight, slot.grad.to(slot.weight.dtype), slot.exp_avg, slot.exp_avg_sq, move)
-        slot.weight.copy_(w)
-        slot.exp_avg.copy_(m)
-        slot.exp_avg_sq.copy_(v)
-        if slot.average is not None:
-            slot.average.copy_(average(slot.average, w, move.average_weight))
-        if slot.narrow is not None:
-            slot.narrow.copy_(w)
+def measure(block: Block) -> tuple[float, float, float]:
+    """‖g‖₁, ‖g‖₂² and ⟨g, w − w̄⟩."""
+    l1 = squares = slope = 0.0
+    for tensors in zip(block.weights, block.grads, block.averages or block.weights, strict=True):
+        w, g, mean = map(wide, tensors)
+        l1 += float(g.abs().sum())
+        squares += float((g * g).sum())
+        slope += float((g * (w - mean)).sum())
+    return l1, squares, slope
+
+
+def update(block: Block, move: Move) -> None:
+    for w, g, m, v, *mean in zip(*block.columns(), strict=True):
+        results = [*adam(wide(w), wide(g), wide(m), wide(v), move)]
+        if mean:
+            results.append(average(wide(mean[0]), results[0], move.average_weight))
+        for target, result, phase in zip((w, m, v, *mean), results, phases(move.step), strict=False):
+            write(target, result, phase)

@@ -24,7 +24,7 @@ Record = TypeVar("Record", bound=Any)
 class Stored:
     options: Options
     control: Control
-    base_lr: float
+    rates: dict[str, float]  # those that the last step used
     averaged: bool  # the parameters held the averaged weights, and the state the live ones
 
 
@@ -44,7 +44,7 @@ def load(groups: list[dict[str, Any]]) -> Stored:
             f"This EmoNAVI state has format {saved['format']}, and this release of hf-emonavi reads up to "
             f"format {FORMAT}. Upgrade hf-emonavi."
         )
-    return _rebuild(Stored(Options(), Control(), 0.0, False), saved)
+    return _rebuild(Stored(Options(), Control(), {}, False), saved)
 
 
 def _rebuild(template: Record, saved: dict[str, Any]) -> Record:

@@ -1,12 +1,10 @@
-"""The two passes over the weights: measuring a gradient, and applying it. Both choose a path for each tensor."""
+"""The two passes over the weights: measuring a gradient, and applying it. Both choose a path for each block."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -14,91 +12,82 @@ from hf_emonavi.control import controller, rate
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Sums
-from hf_emonavi.optim import engine, fused, reference, slots
-from hf_emonavi.optim.slots import Slot, State
+from hf_emonavi.optim import engine, fused, native, reference
+from hf_emonavi.optim.blocks import Block, Group
+from hf_emonavi.optim.rounding import phases, wide, write
+from hf_emonavi.optim.state import State, local
+
+# The fastest first. A path hands the blocks that it cannot take on to those after it.
+PATHS = {"native": native, "fused": fused, "reference": reference}
 
 
-def _by_path(given: Iterable[Slot], options: Options) -> list[tuple[ModuleType, list[Slot]]]:
-    alike = defaultdict(list)
-    for slot in given:
-        weight, grad = slot.weight, slot.grad
-        dense = weight.is_contiguous() and grad.is_contiguous() and (slot.narrow is None or slot.narrow.is_contiguous())
-        alike[weight.device, weight.dtype, grad.dtype, slot.average is None, slot.narrow is None, dense].append(slot)
-    return [
-        (fused if options.fused and dense and device.type in fused.DEVICES else reference, members)
-        for (device, *_, dense), members in alike.items()
-    ]
+def path_name(block: Block, options: Options) -> str:
+    names = list(PATHS)
+    allowed = names if options.path == "auto" else names[names.index(options.path) :]
+    return next(name for name in allowed if PATHS[name].accepts(block))
 
 
-def measure(loss: float, parts: Iterable[tuple[float, float, Sequence[Slot]]], options: Options) -> tuple[float, Sums]:
-    """The mean loss over all processes, and the sums of their common gradient.
+def _path(block: Block, options: Options) -> ModuleType:
+    return PATHS[path_name(block, options)]
 
-    Each part is (shards, scale, slots): slots whose tensors are each one of `shards` distinct pieces of a parameter,
-    with gradients that are `scale` times too large. A mean over processes counts a replicated piece once.
-    """
-    l1 = squares = slope = 0.0
-    for shards, scale, given in parts:
-        for path, members in _by_path(given, options):
-            rows = path.measure(members).cpu().double().sum(0).tolist()
-            l1 += shards * rows[0] / scale
-            squares += shards * rows[1] / scale**2
-            slope += shards * rows[2] / scale
+
+def measure(loss: float, blocks: Sequence[Block], options: Options) -> tuple[float, Sums]:
+    """The mean loss over all processes, and the sums of their common gradient."""
+    body = head = squares = slope = 0.0
+    has_head = options.head_rate and not all(block.group["head"] for block in blocks)
+    for block in blocks:
+        # A mean over processes counts a replicated tensor once, and each of n shards as 1/n.
+        l1, l2_squared, dot = (block.shards * value / block.scale for value in _path(block, options).measure(block))
+        body, head = (body, head + l1) if has_head and block.group["head"] else (body + l1, head)
+        squares += l2_squared / block.scale
+        slope += dot
     if options.synchronize:
-        loss, l1, squares, slope = engine.mean_over_processes((loss, l1, squares, slope))
-    return loss, Sums(l1, math.sqrt(squares), slope)
+        loss, body, head, squares, slope = engine.mean_over_processes((loss, body, head, squares, slope))
+    return loss, Sums(body + head, math.sqrt(squares), slope, head)
 
 
-def base_rate(group: dict[str, Any], control: Control, options: Options) -> float:
+def base_rate(group: Group, control: Control, options: Options) -> float:
     """η₀ for a group. With the automatic rate its `lr` is a multiplier, 1 unless a scheduler changes it."""
-    return float(group["lr"]) * (controller.automatic_rate(control, options) if group["automatic"] else 1.0)
+    found = controller.automatic_rate(control, group["head"], options)
+    return float(group["lr"]) * (found if group["automatic"] else 1.0)
 
 
-def apply(
-    group: dict[str, Any], states: dict[Tensor, State], control: Control, divisor: float, options: Options
-) -> None:
-    """Update one group's weights by the step that `control` has just taken."""
-    average_weight = rate.average_weight(control.rate, control.steps)
-    by_count = defaultdict(list)
-    for param in group["params"]:
-        state, grad = states.get(param), param.grad
-        if grad is None:
-            if state and "average" in state:
-                mean, weight = slots.local(state["average"]), slots.local(state.get("master", param))
-                mean.copy_(reference.average(mean, weight, average_weight))
-            continue
-        if not state:  # a gradient that came after the loss was observed
-            state = states[param]
-            slots.prepare(param, state, options)
-        slot = slots.slot(param, grad, state)
-        if slot.narrow is not None:
-            slots.follow_edits(slot.weight, slot.narrow)
-        if options.use_shadow and abs(control.sigma) > controller.EXCITED:
-            _apply_shadow(slot.weight, state, control)
-        state["step"] += 1
-        by_count[state["step"]].append(slot)
-
+def apply(block: Block, control: Control, divisor: float, options: Options) -> None:
+    """Update a block's weights by the step that `control` has just taken."""
+    if options.use_shadow and abs(control.sigma) > controller.EXCITED:
+        for weight, state in zip(block.weights, block.states, strict=True):
+            _apply_shadow(weight, state, control)
+    group, count = block.group, block.states[0]["step"] + 1
+    for state in block.states:
+        state["step"] = count
     beta1, beta2 = group["betas"]
-    for count, given in by_count.items():
-        move = reference.Move(
-            rate=base_rate(group, control, options),
-            gain=control.gain,
-            betas=(beta1, beta2),
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            corrections=(1 - beta1**count, 1 - beta2**count) if options.bias_correction else (1.0, 1.0),
-            divisor=divisor,
-            average_weight=average_weight,
-        )
-        for path, members in _by_path(given, options):
-            path.update(members, move)
+    move = reference.Move(
+        rate=base_rate(group, control, options),
+        gain=control.gain,
+        betas=(beta1, beta2),
+        eps=group["eps"],
+        weight_decay=group["weight_decay"],
+        corrections=(1 - beta1**count, 1 - beta2**count) if options.bias_correction else (1.0, 1.0),
+        divisor=divisor,
+        average_weight=rate.average_weight(control.rate, control.steps),
+        step=control.steps,
+    )
+    _path(block, options).update(block, move)
+
+
+def average_idle(param: Tensor, state: State, control: Control) -> None:
+    """A parameter with no gradient stays where it is, and its average goes on towards it."""
+    if "average" in state:
+        mean, weight = local(state["average"]), rate.average_weight(control.rate, control.steps)
+        write(mean, reference.average(wide(mean), wide(local(param)), weight), phases(control.steps)[3])
 
 
 def _apply_shadow(weight: Tensor, state: State, control: Control) -> None:
-    shadow = slots.local(state["shadow"])
+    shadow = local(state["shadow"])
     if state["shadow_generation"] == control.shadow.generation:
-        new_weight, new_shadow = reference.shadow(weight, shadow, control.sigma)
-        weight.copy_(new_weight)
-        shadow.copy_(new_shadow)
+        results = reference.shadow(wide(weight), wide(shadow), control.sigma)
+        for target, result, phase in zip((weight, shadow), results, phases(control.steps)[1:], strict=False):
+            write(target, result, phase)
     else:
         shadow.copy_(weight)
         state["shadow_generation"] = control.shadow.generation

@@ -86,7 +86,6 @@ def training(trainer: Trainer, resuming: bool) -> Iterator[None]:
             # Trainer takes a step before it looks at this flag, even when it resumes a run that was over.
             "_run_epoch": lambda stock, *a, **k: None if trainer.control.should_training_stop else stock(*a, **k),
             "get_batch_samples": callback.count_labels,
-            "create_optimizer": functools.partial(_create_optimizer, trainer),
             "_load_best_model": functools.partial(_load_best_model, trainer),
             "log": functools.partial(_log, trainer),
         }
@@ -114,13 +113,6 @@ def method(trainer: Trainer | type[Trainer], name: str) -> Method:
             f"hf-emonavi does not support transformers {transformers.__version__}: Trainer has no {name}."
         )
     return getattr(trainer, name)
-
-
-def _create_optimizer(trainer: Trainer, stock: Method, *args: Any, **kwargs: Any) -> Any:
-    created = stock(*args, **kwargs)
-    if optimizer := find_optimizer(trainer):  # a checkpoint is loaded before any callback runs
-        optimizer.engine.loads_weights_last = trainer.is_deepspeed_enabled
-    return created
 
 
 def _log(trainer: Trainer, stock: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:

@@ -104,7 +104,8 @@ class EmoNaviCallback(TrainerCallback):
         self.schedule = "none" if chosen == "constant" else str(getattr(chosen, "value", chosen))
         if state.is_world_process_zero:
             # As a warning, since a line at a lower level is not shown unless logging has been set up.
-            logger.warning("EmoNAVI: %s; schedule: %s.", card.describe_rate(optimizer), self.schedule)
+            rate, paths = card.describe_rate(optimizer), ", ".join(optimizer.paths())
+            logger.warning("EmoNAVI: %s; schedule: %s; path: %s.", rate, self.schedule, paths)
         self.stopped = self.settings.auto_stop and optimizer.should_stop
         if self.stopped or 0 < state.max_steps <= state.global_step:
             control.should_training_stop = True

@@ -10,7 +10,7 @@ from hf_emonavi.optim import EmoNavi
 
 HEADING = "## Optimizer: EmoNAVI"
 _ALWAYS_SHOWN = ("betas", "eps", "weight_decay", "max_grad_norm", "alpha", "average")
-_NEVER_SHOWN = ("lr", "fallback_lr", "signed_loss", "fused", "synchronize")
+_NEVER_SHOWN = ("lr", "fallback_lr", "signed_loss", "path", "synchronize")
 
 
 def describe_rate(optimizer: EmoNavi) -> str:

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from hf_emonavi.optim import EmoNavi
-from hf_emonavi.trainer import bridge, settings
+from hf_emonavi.trainer import bridge, head, settings
 
 _REGISTERED = "_emonavi_registered"
 
@@ -34,12 +34,16 @@ def register() -> None:
 
     @functools.wraps(stock_create)
     def create_optimizer(self: Trainer, *args: Any, **kwargs: Any) -> Any:
-        if not bridge.is_emonavi(self.args.optim):
+        if self.optimizer is not None or not bridge.wants_emonavi(self):
             return stock_create(self, *args, **kwargs)
         # Trainer takes each group's decay from the arguments, whatever the optimizer's options say.
         decay = settings.resolve(self.args).options.weight_decay
         with settings.substituted(vars(self.args), {"weight_decay": decay}):
-            return stock_create(self, *args, **kwargs)
+            optimizer = stock_create(self, *args, **kwargs)
+        if isinstance(optimizer, EmoNavi):
+            head.split_off(optimizer, self.model)
+            optimizer.engine.loads_weights_last = self.is_deepspeed_enabled
+        return optimizer
 
     @functools.wraps(stock_loop)
     def training_loop(self: Trainer, *args: Any, **kwargs: Any) -> Any:

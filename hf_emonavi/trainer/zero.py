@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from hf_emonavi.optim import EmoNavi, slots
+from hf_emonavi.optim import EmoNavi
+from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.engine import Engine, world_size
-from hf_emonavi.optim.slots import Slot
+from hf_emonavi.optim.state import prepare
 
 SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 
@@ -29,9 +29,10 @@ class ZeroEngine(Engine):
                 "EmoNAVI supports plain ZeRO stages 1, 2 and 3."
             )
         self.stage3 = model.zero_optimization_stage() == 3
-        self.pieces: list[Tensor] = (
+        self.pieces = (
             self.zero.fp32_partitioned_groups_flat if self.stage3 else self.zero.single_partition_of_fp32_groups
         )
+        self.all_groups = optimizer.param_groups
         self._norm: float | None = None
         self._divisor: float | None = None
 
@@ -39,11 +40,13 @@ class ZeroEngine(Engine):
         """The first call of an update measures all slices, since the rate depends on the whole gradient."""
         optimizer = self.optimizer
         if self._norm is None:
-            optimizer.observed = None
-            optimizer.observe_parts(self.take_loss(), self._parts())
-            self._norm = optimizer.observed.sums.l2 if optimizer.observed else 0.0
-            self._divisor = optimizer.begin_update()
-        optimizer.apply(self._divisor)
+            optimizer.observe_blocks(self.take_loss(), list(self._blocks()))
+            observed, optimizer.observed = optimizer.observed, None
+            assert observed is not None
+            self._norm = observed.sums.l2
+            self._divisor = None if observed.flaw else optimizer.begin_update(observed, self._norm)
+        if self._divisor is not None:
+            optimizer.apply(self._divisor)
 
     def end_update(self) -> float:
         """The norm of the update's gradient; infinite if DeepSpeed found it so, and took no step."""
@@ -51,20 +54,23 @@ class ZeroEngine(Engine):
         self.take_loss()
         return math.inf if norm is None else norm
 
-    def _parts(self) -> Iterator[tuple[float, float, list[Slot]]]:
+    def _blocks(self) -> Iterator[Block]:
         current = {id(param) for group in self.optimizer.param_groups for param in group["params"]}
         for index, piece in enumerate(self.pieces):
             state = self.optimizer.state[piece]
-            slots.prepare(piece, state, self.optimizer.options)
+            prepare(piece, state, self.optimizer.options)
             # DeepSpeed has unscaled the slice that it is stepping. The others wait, still scaled, as runs of
             # per-parameter gradients, unless they are offloaded.
-            grads = [piece.grad] if piece.grad is not None else self.zero.averaged_gradients[index]
-            whole, members, start = slots.slot(piece, grads[0], state), [], 0
-            for grad in grads:
-                span = slice(start, start + grad.numel())
-                members.append(Slot._make(t if t is None else t[span] for t in whole)._replace(grad=grad.reshape(-1)))
-                start = span.stop
-            yield world_size(), 1.0 if id(piece) in current else float(self.zero.loss_scale), members
+            held = [piece.grad] if piece.grad is not None else self.zero.averaged_gradients[index]
+            sizes = [grad.numel() for grad in held]
+            yield Block(
+                self.all_groups[self.zero.sub_group_to_group_id[index] if self.stage3 else index],
+                shards=world_size(),
+                scale=1.0 if id(piece) in current else float(self.zero.loss_scale),
+                weights=list(piece[: sum(sizes)].split(sizes)),
+                grads=[grad.reshape(-1) for grad in held],
+                averages=list(state["average"][: sum(sizes)].split(sizes)) if "average" in state else [],
+            )
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:

@@ -55,6 +55,7 @@ def train(folder, lora=False, dtype=torch.float32, dropout=0.0, subclass=False, 
     given = {
         "use_cpu": False,
         "per_device_train_batch_size": GLOBAL_BATCH // world // accumulation,
+        "per_device_eval_batch_size": GLOBAL_BATCH // world,
         "optim": "adamw_torch_fused" if subclass else "emonavi",
         **given,
     }

@@ -2,46 +2,54 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi
-from tests.devices import on_each_device
+from hf_emonavi.optim import rounding
+from tests.devices import each_path, on_each_device
 
 each_narrow_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
 def descend(dtype, device, steps, grad=1.0, **options):
-    weight = torch.ones(1, dtype=dtype, device=device, requires_grad=True)
-    optimizer = EmoNavi([weight], **options)
+    weight = torch.ones(500, dtype=dtype, device=device, requires_grad=True)
+    optimizer = EmoNavi([weight], max_grad_norm=None, **options)
     for _ in range(steps):
         weight.grad = torch.full_like(weight, grad)
         optimizer.observe(1.0)
         optimizer.step()
-    return weight, optimizer
+    return {"weight": weight.detach(), **optimizer.state[weight]}
 
 
 @on_each_device
+@each_path
 @each_narrow_dtype
 @pytest.mark.parametrize("grad", [1.0, 2**-16])  # the square of the second is 0 in fp16
-def test_small_updates_reach_the_weight_the_moments_and_the_average(dtype, grad, device):
-    narrow, optimizer = descend(dtype, device, 1000, grad, lr=1e-4)
-    wide, expected = descend(torch.float32, device, 1000, grad, lr=1e-4)
-    assert wide.item() == pytest.approx(0.9, abs=1e-3)
-    assert torch.equal(narrow, wide.to(dtype))
-    for moment in ("exp_avg", "exp_avg_sq"):
-        assert torch.equal(optimizer.state[narrow][moment], expected.state[wide][moment])
-    with optimizer.averaged(), expected.averaged():
-        assert wide.item() == pytest.approx(0.91, abs=1e-3)
-        assert torch.equal(narrow, wide.to(dtype))
+def test_small_updates_reach_every_weight_moment_and_average(dtype, grad, path, device):
+    narrow, wide = (
+        descend(dtype, device, 1000, grad, lr=1e-4, path=path),
+        descend(torch.float32, device, 1000, grad, lr=1e-4),
+    )
+    assert (wide["weight"][0].item(), wide["average"][0].item()) == pytest.approx((0.9, 0.91), abs=1e-3)
+    for name, start in {"weight": 1, "exp_avg": 0, "exp_avg_sq": 0, "average": 1}.items():
+        share = (narrow[name].float() - start) / (wide[name] - start)  # of the way that float32 went
+        assert share.mean().item() == pytest.approx(1, abs=0.01)
+        assert (share - 1).abs().max() < 0.1
 
 
 @each_narrow_dtype
-@pytest.mark.parametrize("look_first", [False, True])
-def test_a_weight_written_by_other_code_is_respected(dtype, look_first):
-    weight, optimizer = descend(dtype, "cpu", 3, lr=1e-4)
-    weight.data.fill_(8)
-    if look_first:
-        with optimizer.averaged():
-            pass
-    optimizer.observe(1.0)
-    optimizer.step()
-    assert weight.item() == 8
+def test_weight_gradient_moments_and_average_take_ten_bytes(dtype):
+    tensors = descend(dtype, "cpu", 2)
+    assert sum(value.nbytes for value in tensors.values() if torch.is_tensor(value)) + tensors["weight"].nbytes == 5000
+
+
+@each_narrow_dtype
+@given(value=st.floats(-6e4, 6e4, width=32), step=st.integers(1, 10**7), start=st.integers(0, 2**34))
+def test_rounding_picks_a_neighbour_without_bias(dtype, value, step, start):
+    values = torch.full((20_000,), value)
+    results = rounding.rounded(values, dtype, rounding.hashes(start, 20_000, "cpu"), rounding.phases(step)[0])
+    low, high = results.min(), results.max()
+    gap = (torch.nextafter(low, low.new_tensor(torch.inf)).double() - low.double()).item()
+    assert high.double() - low.double() <= gap
+    assert results.double().mean().item() == pytest.approx(value, abs=0.02 * gap, rel=0)

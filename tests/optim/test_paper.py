@@ -7,22 +7,22 @@ import pytest
 import torch
 
 from hf_emonavi import EmoNavi
-from tests.devices import on_each_device
+from tests.devices import each_path, on_each_device
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "fixtures" / "golden.json").read_text())
 CASES = [case for case in GOLDEN["cases"] if case["member"] == "navi"]
 
 
 @on_each_device
-@pytest.mark.parametrize("fused", [False, True])
+@each_path
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_golden(case, fused, device):
+def test_golden(case, path, device):
     def tensors(values):
         return [torch.tensor(value, dtype=torch.float64, device=device) for value in values]
 
     inputs = GOLDEN["inputs"]
     params = [tensor.requires_grad_() for tensor in tensors(inputs["params"])]
-    optimizer = EmoNavi(params, preset="paper", fused=fused, **case["hyperparameters"])
+    optimizer = EmoNavi(params, preset="paper", path=path, **case["hyperparameters"])
     for step, (loss, grads) in enumerate(zip(inputs["losses"], inputs["grads"], strict=True), 1):
         for param, grad in zip(params, tensors(grads), strict=True):
             param.grad = grad
@@ -51,10 +51,10 @@ def test_a_constant_loss_raises_the_stop_signal_on_step_32():
     assert optimizer.should_stop
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_gain_of_zero_warns_and_still_decays(fused):
+@each_path
+def test_a_gain_of_zero_warns_and_still_decays(path):
     weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
-    optimizer = EmoNavi([weight], preset="paper", lr=0.1, weight_decay=0.1, fused=fused)
+    optimizer = EmoNavi([weight], preset="paper", lr=0.1, weight_decay=0.1, path=path)
     feed(optimizer, [100.0])
     before = weight.item()
     with pytest.warns(UserWarning, match="stalled"):

@@ -1,5 +1,6 @@
-"""The fused path against the reference, and the reference against torch's AdamW."""
+"""The fast paths against the reference, and the reference against torch's AdamW."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -8,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi
-from hf_emonavi.optim import fused
-from tests.devices import on_each_device
+from hf_emonavi.optim import fused, native
+from tests.devices import each_path, on_each_device
 from tests.optim import loop
 from tests.tiny import weights
 
@@ -36,33 +37,87 @@ def run(shapes, dtypes, device, transposed, **options):
             param.grad = None if index and (index + step) % 4 == 0 else torch.randn(param.shape).to(param)
         optimizer.observe(2 / (1 + step))
         optimizer.step()
-    tensors = [{"master": param.detach(), **optimizer.state[param]} for param in params]
-    return tensors, optimizer.telemetry()
+    return [{"weight": param.detach(), **optimizer.state[param]} for param in params], optimizer.telemetry()
 
 
 @on_each_device
-@pytest.mark.parametrize(
-    ("dtypes", "tolerance"),
-    [([torch.float64], 1e-11), ([torch.float32], 1e-4), ([torch.bfloat16, torch.float32, torch.float16], 1e-4)],
-)
+@pytest.mark.parametrize("path", ["auto", "fused"])
+@pytest.mark.parametrize(("dtypes", "tolerance"), [([torch.float64], 1e-11), ([torch.float32, torch.float64], 1e-4)])
 @given(shapes=shapes, options=options, transposed=st.booleans(), batch=st.sampled_from([5, 64, 2**18]))
-def test_fused_equals_reference(dtypes, tolerance, device, shapes, options, transposed, batch):
-    expected, expected_telemetry = run(shapes, dtypes, device, transposed, fused=False, **options)
+def test_each_path_equals_the_reference(dtypes, tolerance, path, device, shapes, options, transposed, batch):
+    expected, expected_telemetry = run(shapes, dtypes, device, transposed, path="reference", **options)
     with mock.patch.dict(fused.BATCH_SIZE, {device: batch}):
-        actual, telemetry = run(shapes, dtypes, device, transposed, **options)
+        actual, telemetry = run(shapes, dtypes, device, transposed, path=path, **options)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     assert telemetry == pytest.approx(expected_telemetry, rel=tolerance)
 
 
+LARGE = [(3, 33_001), (5,), (), (0,), (257, 129), (70_001,), (31, 7)]  # past the kernel's chunks, and ragged
+
+
 @on_each_device
-def test_the_default_path_is_the_fused_one(device):
-    with mock.patch.object(fused, "update", wraps=fused.update) as update:
-        loop.run(2, torch.float32, device)
+@pytest.mark.parametrize("path", ["auto", "fused"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("average", [False, True])
+@pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.float32], [torch.float16, torch.bfloat16, torch.float32]])
+def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, path, device):
+    options = {"lr": 0.01, "weight_decay": 0.1, "average": average}
+    expected, _ = run(LARGE, dtypes, device, transposed, path="reference", **options)
+    with mock.patch.dict(fused.BATCH_SIZE, {device: 40_000}):
+        actual, _ = run(LARGE, dtypes, device, transposed, path=path, **options)
+    for ours, theirs in zip(actual, expected, strict=True):
+        for name in theirs.keys() - {"step"}:
+            one, other = ours[name].float(), theirs[name].float()
+            size = other.abs().max().item() if other.numel() else 0
+            # A last bit of float32 can tip a rounding to 16 bits the other way, but seldom.
+            tipped = (one - other).abs() > 1e-5 * size
+            assert tipped.sum() <= (0.003 * other.numel() + 1 if ours[name].itemsize == 2 else 0)
+            torch.testing.assert_close(one, other, rtol=0, atol=size / 64)
+
+
+needs_kernel = pytest.mark.skipif(not native.AVAILABLE and "CI" not in os.environ, reason="installed with no compiler")
+
+
+@needs_kernel
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(dtype):
+    results = []
+    for threads in (1, 3):
+        with mock.patch("torch.get_num_threads", return_value=threads):
+            results.append(run(LARGE, [dtype], "cpu", False))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@needs_kernel
+@pytest.mark.parametrize(("compiled", "path"), [(True, native), (False, fused)])
+def test_the_fastest_path_at_hand_is_the_default(compiled, path):
+    with (
+        mock.patch.object(native, "AVAILABLE", compiled),
+        mock.patch.object(path, "update", wraps=path.update) as update,
+    ):
+        _, optimizer = loop.run(2, torch.float32)
+        assert optimizer.paths() == [path.__name__.rpartition(".")[2]]
     assert update.call_count == 2
 
 
+@needs_kernel
+def test_the_kernel_is_not_given_a_parameter_that_outgrew_its_state():
+    net, optimizer = loop.run(1, torch.float32)
+    net[0].bias.data = torch.zeros(10**6)
+    net[0].bias.grad = torch.ones(10**6)
+    with pytest.raises(ValueError, match="size"):
+        optimizer.observe(1.0)
+
+
+@each_path
+def test_state_follows_a_model_that_is_cast_between_steps(path):
+    net, optimizer = loop.run(5, torch.bfloat16, path=path)
+    loop.train(net.float(), optimizer, range(5, 10))
+    torch.testing.assert_close(weights(net), weights(loop.run(10, torch.float32)[0]), rtol=0, atol=0.03)
+
+
 def test_with_no_emotion_a_fixed_rate_is_clipped_adamw():
-    ours, _ = loop.run(30, lr=0.01, alpha=0, weight_decay=0.1, betas=(0.8, 0.9), max_grad_norm=0.7, fused=False)
+    ours, _ = loop.run(30, lr=0.01, alpha=0, weight_decay=0.1, betas=(0.8, 0.9), max_grad_norm=0.7, path="reference")
     theirs = loop.network()
     optimizer = torch.optim.AdamW(theirs.parameters(), lr=0.01, weight_decay=0.1, betas=(0.8, 0.9))
     for step in range(30):
@@ -73,9 +128,9 @@ def test_with_no_emotion_a_fixed_rate_is_clipped_adamw():
     torch.testing.assert_close(weights(ours), weights(theirs), rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("path", [True, False])
+@each_path
 def test_the_sums_are_those_of_the_gradient_before_clipping(path):
-    net, optimizer = loop.run(10, fused=path, max_grad_norm=0.01)
+    net, optimizer = loop.run(10, torch.float32, path=path, max_grad_norm=0.01)
     with optimizer.averaged():
         mean = weights(net)
     optimizer.zero_grad()
@@ -84,4 +139,4 @@ def test_the_sums_are_those_of_the_gradient_before_clipping(path):
     optimizer.observe(1.0)
     sums = optimizer.observed.sums
     expected = [g.abs().sum(), g.norm(), g @ (weights(net) - mean)]
-    assert [sums.l1, sums.l2, sums.slope] == pytest.approx([value.item() for value in expected], rel=1e-10)
+    assert [sums.l1, sums.l2, sums.slope] == pytest.approx([value.item() for value in expected], rel=1e-5)

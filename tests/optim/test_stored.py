@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import json
 
 import pytest
@@ -57,6 +58,14 @@ def test_state_moves_between_precisions(first, then, while_averaged):
     with optimizer.averaged():
         assert torch.equal(weights(net).bfloat16(), mean.bfloat16())
     assert torch.equal(weights(net).bfloat16(), live.bfloat16())
+
+
+@pytest.mark.parametrize(("first", "then"), [*itertools.permutations(["auto", "fused", "reference"], 2)])
+def test_state_moves_between_paths(first, then):
+    net, optimizer = loaded(saved(*loop.run(10, torch.float32, path=first)), torch.float32, path=then)
+    loop.train(net, optimizer, range(10, 20))
+    assert optimizer.options.path == then
+    torch.testing.assert_close(weights(net), weights(loop.run(20, torch.float32)[0]), rtol=0, atol=1e-5)
 
 
 def test_a_deep_copy_trains_on():

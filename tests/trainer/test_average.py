@@ -10,7 +10,11 @@ from tests import tiny
 
 
 def reloaded(folder, lora):
-    return PeftModel.from_pretrained(tiny.model(), folder) if lora else AutoModelForCausalLM.from_pretrained(folder)
+    return (
+        PeftModel.from_pretrained(tiny.model(lora, adapter=False), folder)
+        if lora
+        else AutoModelForCausalLM.from_pretrained(folder)
+    )
 
 
 def evaluations(made):

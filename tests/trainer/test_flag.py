@@ -179,9 +179,7 @@ def test_every_way_in_gives_the_same_weights(tmp_path):
             train_dataset=tiny.rows(),
             optimizer_cls_and_kwargs=(EmoNavi, {}),
         ),
-        Trainer(
-            model_init=lambda: tiny.model(), args=tiny.arguments(tmp_path, data_seed=42), train_dataset=tiny.rows()
-        ),
+        Trainer(model_init=lambda: tiny.model(), args=tiny.arguments(tmp_path), train_dataset=tiny.rows()),
     ]
     for way in ways:
         way.train()

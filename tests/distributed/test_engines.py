@@ -1,0 +1,118 @@
+"""Every engine against one process, on the same global batches."""
+
+import functools
+import os
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_emonavi.trainer import find_optimizer
+from tests import launch, tiny
+from tests.distributed import worker
+from tests.trainer.test_auto_stop import Mean, plateau_rows
+from tests.trainer.test_average import reloaded
+
+pytestmark = pytest.mark.processes
+each_engine = pytest.mark.parametrize("engine", launch.ENGINES)
+
+# Two groups with weights in them, a clip that bites, an evaluation on the way, and one of each kind of bad step.
+RUN = {
+    "max_steps": 23,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.02,
+    "eval_strategy": "steps",
+    "eval_steps": 7,
+    "faults": {4: "loss", 9: "gradient", 13: "empty"},
+}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    @functools.cache
+    def run(lora):
+        folder = tmp_path_factory.mktemp("alone")
+        return worker.run("single", folder, lora=lora, **RUN), worker.saved_weights(folder)
+
+    return run
+
+
+def assert_agrees(outcome, folder, expected, expected_weights):
+    for key in ("emo/ema_short", "emo/step_size", "emo/skipped"):
+        assert outcome.logged(key) == pytest.approx(expected.logged(key), rel=1e-4)
+    assert outcome.logged("emo/skipped")[-1] == 3
+    for key in ("loss", "grad_norm"):  # Trainer logs made-up values on bad steps
+        assert outcome.logged(key)[13:] == pytest.approx(expected.logged(key)[13:], rel=1e-4)
+    assert outcome.eval_loss == pytest.approx(expected.eval_loss, rel=1e-4)
+    torch.testing.assert_close(worker.saved_weights(folder), expected_weights, rtol=0, atol=2e-3)
+
+
+@each_engine
+@pytest.mark.parametrize(("lora", "subclass"), [(False, False), (True, True)], ids=["full, flag", "LoRA, subclass"])
+def test_agrees_with_one_process_and_saves_the_average(tmp_path, alone, engine, lora, subclass):
+    outcome = worker.run(engine, tmp_path, lora=lora, subclass=subclass, **RUN)
+    assert_agrees(outcome, tmp_path, *alone(lora))
+    assert outcome.collectives <= RUN["max_steps"]
+    assert tiny.held_out_loss(reloaded(tmp_path, lora)) == pytest.approx(outcome.eval_loss, abs=1e-5)
+
+
+@pytest.mark.skipif(not launch.HAS_DEEPSPEED, reason="the deepspeed extra is not installed")
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_offloading_does_not_replace_the_optimizer(tmp_path, alone, engine):
+    flags = ["--offload_optimizer_device", "cpu"]
+    assert_agrees(worker.run(engine, tmp_path, flags=flags, **RUN), tmp_path, *alone(False))
+
+
+@pytest.mark.skipif(not launch.HAS_DEEPSPEED, reason="the deepspeed extra is not installed")
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_deepspeeds_loss_scale_is_undone(tmp_path, alone, engine):
+    fp16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}
+    zero = {"stage": int(engine[-1]), "stage3_gather_16bit_weights_on_model_save": True}
+    automatic = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+    config = {"fp16": fp16, "zero_optimization": zero, **automatic}
+    outcome = worker.run(engine, tmp_path, fp16=True, deepspeed=config, **RUN)
+    expected, _ = alone(False)
+    for key in ("emo/step_size", "emo/skipped"):
+        assert outcome.logged(key) == pytest.approx(expected.logged(key), rel=0.02)
+    assert outcome.logged("grad_norm")[:3] == pytest.approx(expected.logged("grad_norm")[:3], rel=0.01)
+
+
+def classify(folder):
+    world = int(os.environ.get("WORLD_SIZE", "1"))
+    given = {"use_cpu": False, "per_device_train_batch_size": 8 // world}
+    made = tiny.trained(folder, net=tiny.classifier(), data=tiny.labelled(tiny.rows()), **given)
+    return launch.engine_of(made)[0], tiny.logged(made, "emo/base_lr") + tiny.logged(made, "emo/head_lr")
+
+
+@pytest.mark.parametrize("engine", launch.SHARDED)
+def test_a_heads_rate_is_global_too(tmp_path, engine):
+    name, rates = launch.launch(engine, classify, tmp_path)[0]
+    assert name == engine
+    assert rates == pytest.approx(launch.launch("single", classify, tmp_path)[0][1], rel=1e-4)
+
+
+@each_engine
+def test_the_best_model_is_the_result(tmp_path, engine):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}  # so the first
+    every = {"eval_strategy": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 5}
+    outcome = worker.run(engine, tmp_path, max_steps=10, **best, **every)
+    assert outcome.eval_loss == next(entry["eval_loss"] for entry in outcome.history if "eval_loss" in entry)
+    result, checkpoint = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("", "checkpoint-5"))
+    assert torch.equal(tiny.weights(result), tiny.weights(checkpoint))
+
+
+def stop_on_unlike_losses(folder):
+    net, rank = Mean(), int(os.environ["RANK"])
+    # The last rank's own loss is far too noisy ever to count as settled so soon.
+    net.register_forward_hook(lambda _, __, out: {"loss": out["loss"] + rank * 0.4 * torch.rand(())})
+    given = {"max_steps": 3000, "optim_args": "auto_stop=True", "logging_steps": 3000, "use_cpu": False}
+    made = tiny.trained(folder, net=net, data=plateau_rows(), **given)
+    return launch.engine_of(made), made.state.global_step, find_optimizer(made).stop_reason
+
+
+def test_ranks_with_unlike_losses_stop_together(tmp_path):
+    (result,) = set(launch.launch("ddp", stop_on_unlike_losses, tmp_path))
+    engine, step, reason = result
+    assert engine == ("ddp", launch.WORLD)
+    assert step < 3000
+    assert "settled" in reason

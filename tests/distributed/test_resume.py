@@ -1,0 +1,48 @@
+"""A restart in new processes changes nothing."""
+
+import pytest
+import torch
+
+from tests import launch
+from tests.distributed import worker
+
+pytestmark = pytest.mark.processes
+SAVING = {"save_strategy": "steps", "save_steps": 100, "eval_strategy": "steps", "eval_steps": 4}
+
+
+@pytest.mark.parametrize("engine", ["single", *launch.ENGINES])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+def test_a_finished_run_extends_to_the_longer_one_bit_for_bit(tmp_path, engine, lora, bf16):
+    given = {"lora": lora, "dropout": 0.1, **SAVING, **({"dtype": torch.bfloat16, "bf16": True} if bf16 else {})}
+    first = 8 if lora == bf16 else 5  # at the end of an epoch, or within one
+    straight = worker.run(engine, tmp_path / "straight", max_steps=11, **given)
+    worker.run(engine, tmp_path / "parts", max_steps=first, **given)
+    resumed = worker.run(
+        engine, tmp_path / "parts", max_steps=11, resume=tmp_path / f"parts/checkpoint-{first}", **given
+    )
+    assert resumed.control == straight.control
+    torch.testing.assert_close(
+        *(worker.saved_weights(tmp_path / name) for name in ("parts", "straight")), rtol=0, atol=0
+    )
+
+
+def test_fsdp2_resumes_from_a_sharded_checkpoint(tmp_path):
+    def run(folder, **given):
+        return worker.run("fsdp2", folder, flags=["--fsdp_state_dict_type", "SHARDED_STATE_DICT"], **SAVING, **given)
+
+    straight = run(tmp_path / "straight", max_steps=9)
+    run(tmp_path, max_steps=5)
+    resumed = run(tmp_path, max_steps=9, resume=tmp_path / "checkpoint-5")
+    assert (tmp_path / "checkpoint-5" / "optimizer_0").is_dir()
+    assert (resumed.control, resumed.eval_loss) == (straight.control, straight.eval_loss)
+
+
+@pytest.mark.parametrize(("first", "then"), [("ddp", "single"), ("single", "ddp")])
+def test_a_ddp_checkpoint_resumes_on_another_number_of_processes(tmp_path, first, then):
+    straight = worker.run(first, tmp_path / "straight", max_steps=11, **{**SAVING, "save_steps": 5})
+    resumed = worker.run(then, tmp_path, max_steps=11, resume=tmp_path / "straight/checkpoint-5", **SAVING)
+    assert resumed.logged("emo/step_size") == pytest.approx(straight.logged("emo/step_size"), rel=1e-5)
+    torch.testing.assert_close(
+        worker.saved_weights(tmp_path), worker.saved_weights(tmp_path / "straight"), rtol=0, atol=1e-4
+    )

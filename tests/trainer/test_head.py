@@ -1,0 +1,59 @@
+"""A classifier's output layer and its own rate."""
+
+import pytest
+import torch
+import transformers
+
+from hf_emonavi.trainer import find_optimizer, head
+from tests import tiny
+
+SMALL = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def names(model):
+    found = head.output_layer(model)
+    return sorted(name for name, param in model.named_parameters() if param in found)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "layer"),
+    [
+        ("bert", "SequenceClassification", "classifier"),
+        ("distilbert", "SequenceClassification", "classifier"),
+        ("roberta", "SequenceClassification", "classifier.out_proj"),
+        ("bert", "TokenClassification", "classifier"),
+        ("bert", "QuestionAnswering", "qa_outputs"),
+        ("bert", "MaskedLM", None),
+        ("gpt2", "CausalLM", None),
+    ],
+)
+def test_which_layer_is_the_head(kind, task, layer):
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(transformers.AutoConfig.for_model(kind, **SMALL))
+    assert names(model) == ([f"{layer}.bias", f"{layer}.weight"] if layer else [])
+
+
+def test_under_peft_it_is_the_trained_copy():
+    assert names(tiny.classifier(lora=True)) == ["base_model.model.score.modules_to_save.default.weight"]
+
+
+@pytest.mark.parametrize(
+    ("given", "own_rate"), [({}, True), ({"optim_args": "head_rate=False"}, False), ({"learning_rate": 0.01}, False)]
+)
+def test_the_head_moves_by_the_rate_that_is_logged_for_it(tmp_path, given, own_rate):
+    net = tiny.classifier().double()
+    before = net.score.weight.detach().clone(), net.model.norm.weight.detach().clone()
+    made = tiny.trained(tmp_path, net=net, data=tiny.labelled(tiny.rows()), max_steps=1, adam_epsilon=1e-16, **given)
+    moved = [
+        (new - old).abs().max().item()
+        for new, old in zip((net.score.weight, net.model.norm.weight), before, strict=True)
+    ]
+    assert moved == pytest.approx(tiny.logged(made, "emo/head_lr") + tiny.logged(made, "emo/base_lr"))
+    assert (moved[0] > 2 * moved[1]) == own_rate
+
+
+def test_a_head_that_trains_alone_is_no_special_case(tmp_path):
+    net = tiny.classifier()
+    net.model.requires_grad_(False)
+    made = tiny.trained(tmp_path, net=net, data=tiny.labelled(tiny.rows()))
+    assert "head_lr" not in find_optimizer(made).telemetry()
+    assert not torch.equal(net.score.weight, tiny.classifier().score.weight)
