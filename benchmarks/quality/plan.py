@@ -1,0 +1,66 @@
+"""Which runs a suite still needs, given those that are done."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from benchmarks.quality.cases import Case
+from benchmarks.quality.results import Job, Results
+
+RATES = tuple(float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3))
+SEEDS = (0, 1, 2)
+PEERS = ("adamw-default", "prodigy", "schedulefree", "paper")
+
+
+def early_steps(case: Case) -> tuple[int, ...]:
+    return (case.steps // 4, case.steps // 2) if case.any_time else ()
+
+
+def swept(case: Case, steps: int, results: Results) -> dict[float, float]:
+    """The first seed's held-out loss at each rate tried."""
+    jobs = {rate: Job(case.name, "adamw", steps, rate) for rate in RATES}
+    return {rate: results[job].loss for rate, job in jobs.items() if job in results}
+
+
+def _rates_to_try(case: Case, steps: int, results: Results) -> list[float]:
+    losses = swept(case, steps, results)
+
+    def untried_around(rate: float) -> list[float]:
+        at = RATES.index(rate)
+        return [near for near in RATES[max(at - 1, 0) : at + 2] if near not in losses]
+
+    return untried_around(case.first_rate) or untried_around(min(losses, key=losses.__getitem__))
+
+
+def best_rate(case: Case, steps: int, results: Results) -> float | None:
+    """The sweep's winner, once the rates on both sides of it have lost."""
+    losses = swept(case, steps, results)
+    return None if _rates_to_try(case, steps, results) else min(losses, key=losses.__getitem__)
+
+
+def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
+    """Each run that can be named so far, with its urgency: a suite that is cut short has the main figures."""
+    name, steps = case.name, case.steps
+    yield from ((0, Job(name, "adamw", steps, rate)) for rate in _rates_to_try(case, steps, results))
+    yield from ((4 if seed else 0, Job(name, "emonavi", steps, seed=seed)) for seed in SEEDS)
+    yield from ((1, Job(name, method, steps)) for method in PEERS)
+    for early in early_steps(case):
+        yield from ((2, Job(name, "adamw", early, rate)) for rate in _rates_to_try(case, early, results))
+    yield from ((3, Job(name, method, steps)) for method in ("no-sigma", "no-average", "no-kappa"))
+    if case.kind == "classifier":
+        yield 3, Job(name, "no-head", steps)
+    if case.epochs > 1:
+        yield 3, Job(name, "no-brake", steps)
+    if (best := best_rate(case, steps, results)) is None:
+        return
+    yield 3, Job(name, "adamw-average", steps, best)
+    yield from ((4, Job(name, "adamw", steps, best, seed)) for seed in SEEDS[1:])
+    yield 5, Job(name, "schedulefree-tuned", steps, best)
+    for seed in SEEDS if case.bad_batches else ():
+        yield 6 if seed else 2, Job(name, "adamw", steps, best, seed, bursts=True)
+        yield 6 if seed else 2, Job(name, "emonavi", steps, None, seed, bursts=True)
+
+
+def pending(cases: Sequence[Case], results: Results) -> list[Job]:
+    wanted = sorted((entry for case in cases for entry in _wanted(case, results)), key=lambda entry: entry[0])
+    return [job for _, job in wanted if job not in results]
