@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from hf_emonavi.recipes import checkpoints
+from tests import launch
 from tests.recipes import forks, tiny
 
 COMMANDS = {
@@ -33,17 +34,15 @@ def moment_of(folder: Path) -> str:
     return "between checkpoints" if found else "before the first checkpoint"
 
 
-def run_for(command: list[str], folder: Path, seconds: float | None) -> tuple[int | None, float]:
-    """Run until `seconds` after the run has claimed its folder. Returns the exit status and the time it lasted."""
-    process = forks.start([*command, "--output_dir", str(folder)])
-    while process.is_alive() and not folder.exists():
-        time.sleep(0.001)
-    began = time.monotonic()
-    process.join(seconds)
-    lasted = time.monotonic() - began
-    process.kill()
-    process.join()
-    return process.exitcode, lasted
+def run_for(command: list[str], folder: Path, seconds: float = 300) -> tuple[int | None, float]:
+    """SIGKILL the run `seconds` after it has claimed its folder. Returns its exit status and the time it lasted."""
+    with launch.started("single", forks.command, [*command, "--output_dir", str(folder)]) as ((process,), finish):
+        while process.is_alive() and not folder.exists():
+            time.sleep(0.001)
+        began = time.monotonic()
+        (status,) = finish(seconds)
+        lasted = time.monotonic() - began
+    return status if isinstance(status, int) else process.exitcode, lasted
 
 
 def survive_kills(root: Path, kills: int, seed: int, commands: dict[str, list[str]]) -> tuple[int, Counter[str]]:
@@ -53,7 +52,7 @@ def survive_kills(root: Path, kills: int, seed: int, commands: dict[str, list[st
     references = []
     for number, command in enumerate(commands.values()):
         folder = root / f"reference-{number}"
-        status, lasted = run_for(command + common, folder, None)
+        status, lasted = run_for(command + common, folder)
         if status != 0:
             raise SystemExit(f"The reference run {command} failed.")
         references.append((command + common, tiny.outcome(folder), lasted))
@@ -67,7 +66,7 @@ def survive_kills(root: Path, kills: int, seed: int, commands: dict[str, list[st
             if run_for(command, folder, draw.uniform(0, lasted))[0] != -signal.SIGKILL:
                 continue  # It ended first, which is no kill.
             moments[moment_of(folder)] += 1
-            right += run_for(command, folder, None)[0] == 0 and tiny.outcome(folder) == expected
+            right += run_for(command, folder)[0] == 0 and tiny.outcome(folder) == expected
     return right, moments
 
 

@@ -138,7 +138,9 @@ def _table(path: Path, lines: Iterator[str], is_header: HeaderTest, separator: s
         above, separator = _find_header(top, is_header, [separator] if separator else usual)
         if any(line.strip() for line in top[:above]):
             logger.info("%s: the header is on line %d; the lines above it are left out.", path, above + 1)
-        reader = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, strict=True)
+        spaced = any(f"{separator} " in line for line in top[above : above + 1])  # As in "prompt, response".
+        rest = itertools.chain(top[above:], lines)
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
         header = next(reader, [])
         named = [name for name in header if name.strip()]
         if repeated := sorted({name for name in named if named.count(name) > 1}):

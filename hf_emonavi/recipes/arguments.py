@@ -76,8 +76,12 @@ def _check(given: dict[str, Any]) -> None:
 
 
 def _sharding_requested(given: dict[str, Any]) -> bool:
-    launcher = (os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true" for engine in ("FSDP", "DEEPSPEED"))
-    return bool(given.get("fsdp") or given.get("deepspeed") or any(launcher))
+    return any(given.get(engine) or launched_with(engine) for engine in ("fsdp", "deepspeed"))
+
+
+def launched_with(engine: str) -> bool:
+    """Whether `accelerate launch` asks for "fsdp" or "deepspeed"."""
+    return os.environ.get(f"ACCELERATE_USE_{engine.upper()}", "").lower() == "true"
 
 
 def _wants_bf16(values: dict[str, Any]) -> bool:

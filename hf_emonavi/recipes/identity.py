@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.tokens import tokenizer_digest
+from hf_emonavi.recipes.arguments import launched_with
 from hf_emonavi.recipes.corpus import Source
 from hf_emonavi.recipes.models import BaseModel
 from hf_emonavi.recipes.schedule import rows_per_step
@@ -59,7 +60,7 @@ def engine(args: TrainingArguments) -> str:
     """The layout of a checkpoint. Only that of one process and of DDP suits any number of processes."""
     if args.deepspeed_plugin is not None:
         return f"ZeRO-{args.deepspeed_plugin.zero_stage} on {args.world_size} processes"
-    if args.fsdp or args.distributed_state.distributed_type == "FSDP":
+    if args.fsdp or launched_with("fsdp"):
         return f"FSDP on {args.world_size} processes"
     return "one process or DDP"
 

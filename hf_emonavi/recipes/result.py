@@ -1,6 +1,7 @@
 """Evaluate and write what a finished run leaves."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from hf_emonavi.recipes.schedule import Schedule, by_length
 from hf_emonavi.recipes.trainer import RecipeTrainer
 from hf_emonavi.trainer import card_section
 
+logger = logging.getLogger(__name__)
+
 
 def stage_result(
     trainer: RecipeTrainer, metrics: dict[str, float], base: BaseModel, corpus: Corpus, schedule: Schedule, path: Path
@@ -26,9 +29,11 @@ def stage_result(
     section = card_section(trainer)
     step = state.best_global_step if schedule.keep_best and state.best_global_step else state.global_step
 
-    known = [entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry and entry["step"] == step]
-    if known and step > trainer.first_step and len(schedule.watched) == len(corpus.held_out):
-        loss = known[-1]
+    known = {entry["step"]: entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}
+    if known.keys() >= {0, step} and known[0] < known[step]:
+        logger.warning("Training did not help: the held-out loss went from %.4f to %.4f.", known[0], known[step])
+    if step in known and step > trainer.first_step and len(schedule.watched) == len(corpus.held_out):
+        loss = known[step]
     else:
         loss = trainer.evaluate(by_length(corpus.held_out))["eval_loss"]
     results = {

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 def run(recipe: str, argv: Sequence[str]) -> int:
     """Run `lora` or `full` with these flags, and return the exit status. All input is checked before any weights."""
+    request = StopRequest()  # Made first, to know the launcher even if it dies while the model loads.
     options, given = parse(recipe, argv)
     args = build_arguments(recipe, given)
     with args.main_process_first(desc="reading the data"):
@@ -58,7 +59,7 @@ def run(recipe: str, argv: Sequence[str]) -> int:
         if on_first(lambda: _is_finished(past, schedule, folder)):
             logger.info("%s already holds the finished run. A larger --max_steps extends it.", folder.path)
         else:
-            _train(args, base, corpus, schedule, folder, record, past)
+            _train(args, base, corpus, schedule, folder, record, past, request)
         if given.get("push_to_hub"):
             on_first(lambda: upload(folder.path, given))
     except Interrupted as stop:
@@ -97,6 +98,7 @@ def _train(
     folder: RunFolder,
     record: dict[str, Any],
     past: Past,
+    request: StopRequest,
 ) -> None:
     set_seed(args.seed)  # Trainer seeds too, but only after the adapter has been drawn.
     model = base.load(args)
@@ -114,7 +116,7 @@ def _train(
     )
     if past.checkpoint:
         logger.info("Continuing from %s.", past.checkpoint.path)
-    with StopRequest() as request:
+    with request:
         metrics = trainer.train_until_stopped(request, lambda: folder.begin(record, base.options.overwrite_output_dir))
         results = stage_result(trainer, metrics, base, corpus, schedule, folder.staging)
         on_first(lambda: folder.publish(record, _goal(schedule)))

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 MAX_EPOCHS = 20
 # Between two evaluations, training reads this many times the tokens and the batches that one evaluation reads.
 # A token costs about half as much to evaluate as to train on with LoRA, and a third with full weights.
-TRAINING_PER_EVALUATION = 7
+TRAINING_PER_EVALUATION = 8
 MIN_EVAL_STEPS = 10
 NEVER = sys.maxsize
 
@@ -85,6 +85,8 @@ def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus
     if args.eval_steps is not None:
         args.eval_strategy = IntervalStrategy.STEPS
         args.eval_steps = _steps(args.eval_steps, max_steps)
+        # Until it has seen a held-out loss, the stop rule would go by the training loss.
+        args.eval_on_start = given.get("eval_on_start", auto_stop)
     args.load_best_model_at_end = keep_best
     if keep_best:
         args.metric_for_best_model, args.greater_is_better = "eval_loss", False
@@ -113,6 +115,6 @@ def _steps(interval: float, max_steps: int) -> int:
 def _sample(corpus: Corpus) -> Dataset:
     """As many held-out examples as can be evaluated twice an epoch. Any rarer, and overfitting is seen too late."""
     size = max(FEWEST, len(corpus.train) // (2 * TRAINING_PER_EVALUATION))
-    if len(corpus.held_out) <= size:
+    if len(corpus.held_out) <= 1.5 * size:  # A sample costs one more evaluation, of them all, at the end.
         return corpus.held_out
     return take(corpus.held_out, np.random.RandomState(0).permutation(len(corpus.held_out))[:size])

@@ -74,6 +74,10 @@ def test_a_title_empty_rows_and_empty_columns_change_nothing(tmp_path):
     assert pairs(read(tmp_path / "a.csv", content)) == [["a", "b"], ["c", "d"]]
 
 
+def test_spaces_after_the_separator_are_layout_if_the_header_has_them(tmp_path):
+    assert pairs(read(tmp_path / "a.csv", 'prompt, response\na, "b, c"\n')) == [["a", "b, c"]]
+
+
 def test_named_columns_and_separator(tmp_path):
     assert pairs(read(tmp_path / "a.csv", "ref:mr:text\nb:a:c\n", Columns("mr", "ref"), ":")) == [["a", "b"]]
     assert read(tmp_path / "a.csv", table([["a", "b"]]), Columns(text="response")) == [{"messages": [], "text": "b"}]

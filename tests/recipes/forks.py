@@ -1,42 +1,30 @@
-"""Run `emonavi` in real processes, forked from a server that has done the slow imports once."""
+"""Run `emonavi` in real processes, which `tests/launch.py` forks from a server that has done the slow imports."""
 
-import multiprocessing
 import os
-import sys
 from pathlib import Path
 
+import datasets
 import torch
 
 from hf_emonavi import cli
-
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["hf_emonavi.recipes.run", "transformers.models.llama.modeling_llama", __name__])
+from tests import launch
 
 
-def start(argv, prepare=None, *arguments):
-    """Start the command after `prepare(*arguments)`. Its output goes to a .log file beside its --output_dir."""
-    process = CONTEXT.Process(target=_main, args=([str(word) for word in argv], prepare, arguments))
-    process.start()
-    return process
-
-
-def run(argv, prepare=None, *arguments):
-    """The command's exit status, which is negative if a signal ended it."""
-    process = start(argv, prepare, *arguments)
-    process.join(300)
-    process.kill()
-    return process.exitcode
-
-
-def _main(argv, prepare, arguments):
-    import datasets
-
+def command(argv, prepare=None, *arguments):
+    """In a forked process: call `prepare(*arguments)`, then run the command, with a log beside its --output_dir."""
     folder = Path(argv[argv.index("--output_dir") + 1])
     datasets.config.HF_DATASETS_CACHE = folder.parent / "cache"
-    with folder.with_suffix(".log").open("w") as log:
+    with folder.with_suffix(f".log{os.environ.get('RANK', '')}").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     torch.set_num_threads(1)
     if prepare:
         prepare(*arguments)
-    sys.exit(cli.main(argv))
+    return cli.main(argv)
+
+
+def run(argv, prepare=None, *arguments):
+    """The exit status of the command in one process, which is negative if a signal ended it."""
+    with launch.started("single", command, argv, prepare, *arguments) as ((process,), finish):
+        (status,) = finish()
+        return process.exitcode or status

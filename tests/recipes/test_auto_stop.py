@@ -1,10 +1,13 @@
 import shutil
 import signal
+import string
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hf_emonavi.control import stop
 from hf_emonavi.recipes import schedule
 from hf_emonavi.recipes.corpus import build_corpus, read_sources
 from hf_emonavi.recipes.options import Options
@@ -14,7 +17,7 @@ from tests.recipes.test_training import history
 
 
 @pytest.fixture
-def overfits(noise, tmp_path):
+def overfits(noise):
     return {"train_file": noise, "per_device_train_batch_size": 4}
 
 
@@ -62,6 +65,19 @@ def test_a_large_eval_file_is_sampled_while_training_and_whole_in_the_result(rec
     run = recipes("full", eval_file=held_out, **overfits)
     assert "Evaluating 16 of 60 held-out examples" in recipes.messages
     assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-5)
+
+
+def test_the_held_out_loss_alone_decides_from_the_first_step_on(recipes, monkeypatch):
+    monkeypatch.setattr(stop, "_judge_training", lambda state: state if state.records else replace(state, reason="x"))
+    monkeypatch.setattr(stop, "MIN_STEPS", 4)
+    monkeypatch.setattr(schedule, "MAX_EPOCHS", 2)
+    assert tiny.outcome(recipes())["steps"] == 10
+
+
+def test_a_run_that_only_does_harm_says_so(recipes, tmp_path):
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": "say", "response": string.punctuation}])
+    recipes("full", eval_file=held_out)
+    assert "Training did not help" in recipes.messages
 
 
 def test_no_held_out_prompt_is_trained_on(tmp_path):
