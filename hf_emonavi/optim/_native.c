@@ -2,7 +2,7 @@
  * reference.py and rounding.py have the formulas.
  *
  * Results do not depend on the number of threads or the vector width: work is cut into fixed chunks, and each sum is
- * taken in LANES fixed lanes. */
+ * taken in fixed lanes. */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
@@ -10,21 +10,24 @@
 #include <stdint.h>
 #include <string.h>
 
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The first bfloat16 of a pair is taken to be the lower half of its word."
+#endif
 #if defined(__x86_64__) && defined(__GLIBC__)
-#define FOR_EACH_CPU __attribute__((target_clones("avx512f", "avx2", "default")))
+#define FOR_EACH_CPU __attribute__((target_clones("avx2", "default")))
 #else
 #define FOR_EACH_CPU
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
-enum { CHUNK = 32768, LANES = 16, MIN_CHUNKS_FOR_THREADS = 4 };
+enum { CHUNK = 32768, MIN_CHUNKS_FOR_THREADS = 4 };
 /* The table is these columns of int64, one after another, with a row for each tensor. No average is address 0. */
 enum { SIZE, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, AVERAGE, COLUMNS };
 
 typedef struct {
     void *w, *g, *m, *v, *mean;
     int size;
-    uint32_t start;
+    int64_t start;
     double sums[3];
 } Chunk;
 
@@ -32,74 +35,108 @@ typedef struct {
     float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight;
 } Scalars;
 
-INLINE float load(const void *from, int i, int narrow) {
-    if (!narrow) return ((const float *)from)[i];
-    uint32_t bits = (uint32_t)((const uint16_t *)from)[i] << 16;
-    float value;
-    memcpy(&value, &bits, 4);
-    return value;
+/* Memory is read as 32-bit words, each one float32 or two bfloat16s. A bfloat16 is the upper half of a float32, so
+ * both of a pair come out by a shift or a mask, with no shuffling between the lanes of a vector. */
+typedef uint32_t Word __attribute__((aligned(2), may_alias));
+typedef uint32_t Words __attribute__((vector_size(32), aligned(2), may_alias));
+typedef float Floats __attribute__((vector_size(32)));
+#define UPPER 0xFFFF0000u
+
+INLINE float value(uint32_t bits) {
+    float result;
+    memcpy(&result, &bits, 4);
+    return result;
 }
 
-INLINE void store(void *to, int i, int narrow, float value, uint32_t dither) {
-    uint32_t bits;
-    memcpy(&bits, &value, 4);
-    if (narrow) ((uint16_t *)to)[i] = (uint16_t)((bits + (dither >> 16)) >> 16);
-    else ((float *)to)[i] = value;
+INLINE uint32_t bits_of(float value) {
+    uint32_t result;
+    memcpy(&result, &value, 4);
+    return result;
 }
 
-INLINE void measure_as(Chunk *chunk, int narrow) {
-    const void *g = chunk->g, *w = chunk->mean ? chunk->w : g, *mean = chunk->mean ? chunk->mean : g;
-    float l1[LANES] = {0}, squares[LANES] = {0}, slope[LANES] = {0};
-    int at = 0;
-#define ADD(lane) { \
-        float grad = load(g, at + lane, narrow); \
-        l1[lane] += fabsf(grad); \
-        squares[lane] += grad * grad; \
-        slope[lane] += grad * (load(w, at + lane, narrow) - load(mean, at + lane, narrow)); \
+#define ADD(sums, g, w, mean) { \
+        sums[0] += (Floats)((g) & 0x7FFFFFFFu); \
+        sums[1] += (Floats)(g) * (Floats)(g); \
+        sums[2] += (Floats)(g) * ((Floats)(w) - (Floats)(mean)); \
     }
-    for (; at + LANES <= chunk->size; at += LANES) {
+
+FOR_EACH_CPU static void measure_chunk(Chunk *chunk, int narrow) {
+    const Words *g = chunk->g, *w = chunk->mean ? chunk->w : g, *mean = chunk->mean ? chunk->mean : g;
+    const int bytes = chunk->size * (narrow ? 2 : 4), whole = bytes / (int)sizeof(Words);
+    Words last[3] = {0}; /* the ragged end, padded with zeros */
+    memcpy(last + 0, g + whole, bytes % sizeof(Words));
+    memcpy(last + 1, w + whole, bytes % sizeof(Words));
+    memcpy(last + 2, mean + whole, bytes % sizeof(Words));
+    Floats low[3] = {0}, high[3] = {0};
+    if (narrow) {
+        for (int i = 0; i < whole; i++) {
+            ADD(low, g[i] << 16, w[i] << 16, mean[i] << 16)
+            ADD(high, g[i] & UPPER, w[i] & UPPER, mean[i] & UPPER)
+        }
+        ADD(low, last[0] << 16, last[1] << 16, last[2] << 16)
+        ADD(high, last[0] & UPPER, last[1] & UPPER, last[2] & UPPER)
+    } else {
+        for (int i = 0; i < whole; i++) ADD(low, g[i], w[i], mean[i])
+        ADD(high, last[0], last[1], last[2])
+    }
+    const Floats totals[3] = {low[0] + high[0], low[1] + high[1], low[2] + high[2]};
+    for (int which = 0; which < 3; which++)
+        for (int lane = 0; lane < 8; lane++) chunk->sums[which] += totals[which][lane];
+}
+
+typedef struct {
+    uint32_t w, m, v, mean;
+} Element; /* as the bits of float32s */
+
+INLINE Element updated(uint32_t w0, uint32_t g0, uint32_t m0, uint32_t v0, uint32_t mean0, Scalars s) {
+    float g = value(g0) * s.grad_factor;
+    float m = s.beta1 * value(m0) + s.rest1 * g;
+    float v = s.beta2 * value(v0) + s.rest2 * g * g;
+    float w = s.keep * value(w0) - s.lr * m / (sqrtf(v) + s.eps);
+    return (Element){bits_of(w), bits_of(m), bits_of(v), bits_of(value(mean0) + s.mean_weight * (w - value(mean0)))};
+}
+
+INLINE uint32_t pair(uint32_t low, uint32_t high, uint32_t dither) {
+    return (low + (dither >> 16)) >> 16 | ((high + (dither >> 16)) & UPPER);
+}
+
+INLINE void update_words(Chunk c, int words, Scalars s, Element phase, int narrow, int averaged) {
+    Word *w = c.w, *g = c.g, *m = c.m, *v = c.v, *mean = c.mean;
 #pragma omp simd
-        for (int lane = 0; lane < LANES; lane++) ADD(lane)
-    }
-    for (int lane = 0; at + lane < chunk->size; lane++) ADD(lane)
-    for (int lane = 0; lane < LANES; lane++) {
-        chunk->sums[0] += l1[lane];
-        chunk->sums[1] += squares[lane];
-        chunk->sums[2] += slope[lane];
-    }
-}
-
-INLINE void update_as(Chunk c, Scalars s, const uint32_t *phases, int narrow, int averaged) {
-    const uint32_t phase_w = phases[0], phase_m = phases[1], phase_v = phases[2], phase_mean = phases[3];
-#pragma omp simd
-    for (int i = 0; i < c.size; i++) {
-        uint32_t hash = (c.start + (uint32_t)i) * 0x2C1B3C6Du;
-        hash = (hash ^ (hash >> 15)) * 0x297A2D39u;
-        float g = load(c.g, i, narrow) * s.grad_factor;
-        float m = s.beta1 * load(c.m, i, narrow) + s.rest1 * g;
-        float v = s.beta2 * load(c.v, i, narrow) + s.rest2 * g * g;
-        float w = s.keep * load(c.w, i, narrow) - s.lr * m / (sqrtf(v) + s.eps);
-        store(c.w, i, narrow, w, hash + phase_w);
-        store(c.m, i, narrow, m, hash + phase_m);
-        store(c.v, i, narrow, v, hash + phase_v);
-        if (averaged) {
-            float mean = load(c.mean, i, narrow);
-            store(c.mean, i, narrow, mean + s.mean_weight * (w - mean), hash + phase_mean);
+    for (int i = 0; i < words; i++) {
+        const uint32_t mean0 = averaged ? mean[i] : 0;
+        if (narrow) {
+            Element low = updated(w[i] << 16, g[i] << 16, m[i] << 16, v[i] << 16, mean0 << 16, s);
+            Element high = updated(w[i] & UPPER, g[i] & UPPER, m[i] & UPPER, v[i] & UPPER, mean0 & UPPER, s);
+            uint32_t hash = ((uint32_t)(c.start / 2) + (uint32_t)i) * 0x2C1B3C6Du;
+            hash = (hash ^ hash >> 15) * 0x297A2D39u;
+            w[i] = pair(low.w, high.w, hash + phase.w);
+            m[i] = pair(low.m, high.m, hash + phase.m);
+            v[i] = pair(low.v, high.v, hash + phase.v);
+            if (averaged) mean[i] = pair(low.mean, high.mean, hash + phase.mean);
+        } else {
+            Element next = updated(w[i], g[i], m[i], v[i], mean0, s);
+            w[i] = next.w, m[i] = next.m, v[i] = next.v;
+            if (averaged) mean[i] = next.mean;
         }
     }
 }
 
-/* Each branch passes constants, so that the compiler makes a loop with no branches for it. */
-FOR_EACH_CPU static void measure_chunk(Chunk *chunk, int narrow) {
-    if (narrow) measure_as(chunk, 1);
-    else measure_as(chunk, 0);
-}
-
-FOR_EACH_CPU static void update_chunk(const Chunk *c, const Scalars *s, const uint32_t *phases, int narrow) {
-    if (narrow && c->mean) update_as(*c, *s, phases, 1, 1);
-    else if (narrow) update_as(*c, *s, phases, 1, 0);
-    else if (c->mean) update_as(*c, *s, phases, 0, 1);
-    else update_as(*c, *s, phases, 0, 0);
+FOR_EACH_CPU static void update_chunk(const Chunk *c, const Scalars *s, const Element *phase, int narrow) {
+    /* Each branch passes constants, so that the compiler makes a loop with no branches for it. */
+    if (narrow && c->mean) update_words(*c, c->size / 2, *s, *phase, 1, 1);
+    else if (narrow) update_words(*c, c->size / 2, *s, *phase, 1, 0);
+    else if (c->mean) update_words(*c, c->size, *s, *phase, 0, 1);
+    else update_words(*c, c->size, *s, *phase, 0, 0);
+    if (narrow && c->size % 2) { /* the odd one out borrows a partner */
+        uint16_t *from[5] = {c->w, c->g, c->m, c->v, c->mean ? c->mean : c->g};
+        uint32_t word[5];
+        for (int k = 0; k < 5; k++) word[k] = from[k][c->size - 1];
+        Chunk last = {word, word + 1, word + 2, word + 3, word + 4, 2, c->start + c->size - 1};
+        update_words(last, 1, *s, *phase, 1, 1);
+        for (int k = 0; k < (c->mean ? 5 : 4); k++)
+            if (k != 1) from[k][c->size - 1] = (uint16_t)word[k];
+    }
 }
 
 static Chunk *cut(const int64_t *table, Py_ssize_t bytes, int narrow, int64_t *count) {
@@ -116,7 +153,7 @@ static Chunk *cut(const int64_t *table, Py_ssize_t bytes, int narrow, int64_t *c
                 if (address) at[column] = (char *)(intptr_t)address + start * (narrow ? 2 : 4);
             }
             int length = size - start < CHUNK ? (int)(size - start) : CHUNK;
-            *next++ = (Chunk){at[WEIGHT], at[GRAD], at[EXP_AVG], at[EXP_AVG_SQ], at[AVERAGE], length, (uint32_t)start};
+            *next++ = (Chunk){at[WEIGHT], at[GRAD], at[EXP_AVG], at[EXP_AVG_SQ], at[AVERAGE], length, start};
         }
     }
     return chunks;
@@ -149,7 +186,7 @@ static PyObject *update(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y#piy#y#", &table, &bytes, &narrow, &threads, &scalars, &scalar_bytes, &phases,
                           &phase_bytes))
         return NULL;
-    if (scalar_bytes != sizeof(Scalars) || phase_bytes != 4 * sizeof(uint32_t))
+    if (scalar_bytes != sizeof(Scalars) || phase_bytes != sizeof(Element))
         return PyErr_Format(PyExc_RuntimeError, "hf-emonavi's compiled kernel is out of date. Install it again.");
     Chunk *chunks = cut((const int64_t *)table, bytes, narrow, &count);
     if (!chunks) return NULL;
@@ -157,7 +194,7 @@ static PyObject *update(PyObject *module, PyObject *args) {
     /* Backwards, since the cache still holds what measure() read last. */
 #pragma omp parallel for schedule(guided) num_threads(threads) if (count >= MIN_CHUNKS_FOR_THREADS)
     for (int64_t i = count - 1; i >= 0; i--)
-        update_chunk(chunks + i, (const Scalars *)scalars, (const uint32_t *)phases, narrow);
+        update_chunk(chunks + i, (const Scalars *)scalars, (const Element *)phases, narrow);
     Py_END_ALLOW_THREADS
     PyMem_Free(chunks);
     Py_RETURN_NONE;

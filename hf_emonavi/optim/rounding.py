@@ -33,10 +33,11 @@ def phases(step: int) -> list[int]:
 
 
 def hashes(start: int, count: int, device: torch.device) -> Tensor:
-    """For `count` elements of a tensor, from index `start` on. int32 arithmetic wraps around."""
-    first = (start + 2**31) % 2**32 - 2**31
-    mixed = torch.arange(count, dtype=torch.int32, device=device).add_(first).mul_(0x2C1B3C6D)
-    return mixed.bitwise_xor_((mixed >> 15) & 0x1FFFF).mul_(0x297A2D39)
+    """For `count` elements from the even index `start` on. Pairs share one, which halves a kernel's work on it."""
+    first = (start // 2 + 2**31) % 2**32 - 2**31
+    mixed = torch.arange((count + 1) // 2, dtype=torch.int32, device=device).add_(first).mul_(0x2C1B3C6D)
+    mixed.bitwise_xor_((mixed >> 15) & 0x1FFFF).mul_(0x297A2D39)  # int32 arithmetic wraps around
+    return torch.stack([mixed, mixed], 1).view(-1)[:count]
 
 
 def rounded(value: Tensor, dtype: torch.dtype, hashed: Tensor, phase: int) -> Tensor:
