@@ -14,11 +14,10 @@ from transformers import Trainer
 
 from hf_emonavi.control.options import build
 from hf_emonavi.optim import EmoNavi
+from hf_emonavi.registration import NAME
 from hf_emonavi.trainer import card, layouts
 from hf_emonavi.trainer.callback import EmoNaviCallback
 from hf_emonavi.trainer.settings import Settings, as_arguments, resolve, substituted
-
-NAME = "emonavi"
 
 Method = Callable[..., Any]
 

@@ -1,4 +1,4 @@
-"""`optim="emonavi"`: the changes that importing the package makes to Transformers, which has no registry for this."""
+"""`optim="emonavi"`: the changes that importing the package makes to the Trainer class."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ import functools
 from dataclasses import asdict
 from typing import Any
 
-import transformers
 from transformers import Trainer, TrainingArguments
-from transformers.training_args import OptimizerNames
 
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.trainer import bridge, head, settings
 
-_REGISTERED = "_emonavi_registered"
+_WRAPPED = "_emonavi_wrapped"
 
 
-def register() -> None:
-    """Add the name, and wrap three of Trainer's methods. With any other optimizer they only pass the call on."""
-    if getattr(Trainer, _REGISTERED, False):
+def wrap_trainer() -> None:
+    """Wrap three of Trainer's methods. With any other optimizer they only pass the call on."""
+    if getattr(Trainer, _WRAPPED, False):
         return
-    _add_name(bridge.NAME)
     stock_lookup = bridge.method(Trainer, "get_optimizer_cls_and_kwargs")
     stock_create = bridge.method(Trainer, "create_optimizer")
     # Not train() itself, which goes on to change the arguments for each trial of a search.
@@ -55,16 +52,4 @@ def register() -> None:
     Trainer.get_optimizer_cls_and_kwargs = staticmethod(get_optimizer_cls_and_kwargs)
     Trainer.create_optimizer = create_optimizer
     Trainer._inner_training_loop = training_loop
-    setattr(Trainer, _REGISTERED, True)
-
-
-def _add_name(name: str) -> None:
-    # It has to be a real member: HfArgumentParser lists its choices by iterating over the enum.
-    member: Any = str.__new__(OptimizerNames, name)
-    member._name_, member._value_ = name.upper(), name
-    member.__reduce_ex__ = lambda protocol: (str, (name,))  # so that training_args.bin loads without this package
-    type.__setattr__(OptimizerNames, name.upper(), member)
-    OptimizerNames._member_map_[name.upper()] = OptimizerNames._value2member_map_[name] = member
-    OptimizerNames._member_names_.append(name.upper())
-    if OptimizerNames(name) is not member or member not in list(OptimizerNames):
-        raise ImportError(f"hf-emonavi could not add optim={name!r} to transformers {transformers.__version__}.")
+    setattr(Trainer, _WRAPPED, True)

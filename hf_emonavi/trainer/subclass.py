@@ -11,7 +11,8 @@ from typing import Any
 from transformers import Trainer
 from transformers.training_args import OptimizerNames
 
-from hf_emonavi.trainer.bridge import NAME, is_emonavi
+from hf_emonavi.registration import NAME
+from hf_emonavi.trainer.bridge import is_emonavi
 
 
 class EmoNaviTrainer(Trainer):
