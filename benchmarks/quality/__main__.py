@@ -12,13 +12,17 @@ from benchmarks.quality.cases import SUITES
 HERE = Path(__file__).resolve().parent
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("suite", choices=SUITES)
+def add_folder_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="laid out as docs/quality.md says")
     parser.add_argument("--models", type=Path, help="a folder of local copies of the models, in place of the Hub")
     parser.add_argument("--results", type=Path, default=HERE / "results", help="give a new folder to measure afresh")
     parser.add_argument("--page", type=Path, default=HERE.parents[1] / "docs" / "quality.md", help="plot goes beside")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.quality", description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    add_folder_flags(parser)
     parser.add_argument("--workers", type=int, default=1, help="runs at once, for a large GPU")
     parser.add_argument("--report_only", action="store_true", help="train nothing")
     args = parser.parse_args(arguments)

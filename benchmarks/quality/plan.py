@@ -51,14 +51,14 @@ def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
         yield 3, Job(name, "no-head", steps)
     if case.epochs > 1:
         yield 3, Job(name, "no-brake", steps)
+    spoilt = [(6 if seed else 2, seed) for seed in SEEDS if case.bad_batches]
+    yield from ((urgency, Job(name, "emonavi", steps, None, seed, bursts=True)) for urgency, seed in spoilt)
     if (best := best_rate(case, steps, results)) is None:
         return
     yield 3, Job(name, "adamw-average", steps, best)
     yield from ((4, Job(name, "adamw", steps, best, seed)) for seed in SEEDS[1:])
     yield 5, Job(name, "schedulefree-tuned", steps, best)
-    for seed in SEEDS if case.bad_batches else ():
-        yield 6 if seed else 2, Job(name, "adamw", steps, best, seed, bursts=True)
-        yield 6 if seed else 2, Job(name, "emonavi", steps, None, seed, bursts=True)
+    yield from ((urgency, Job(name, "adamw", steps, best, seed, bursts=True)) for urgency, seed in spoilt)
 
 
 def pending(cases: Sequence[Case], results: Results) -> list[Job]:

@@ -64,7 +64,7 @@ def _mean_of_all(values: list[float | None]) -> str:
     return f"**{_number(geometric_mean(known))}**" if len(known) == len(values) else MISSING
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -75,7 +75,7 @@ def cases_table(cases: Sequence[Case], results: Results) -> str:
     )
     hardware = "; ".join(sorted({result.hardware for result in results.values()}))
     header = ["Case", "Model, weights, data", "Rows", "Batch", "Steps", "Epochs", "Held-out rows"]
-    return f"{_table(header, rows)}\n\nMeasured on: {hardware}."
+    return f"{markdown(header, rows)}\n\nMeasured on: {hardware}."
 
 
 def headline(cases: Sequence[Case], results: Results) -> str:
@@ -94,7 +94,7 @@ def headline(cases: Sequence[Case], results: Results) -> str:
     causal = [ratio for case, ratio in zip(cases, ratios, strict=True) if case.kind != "classifier"]
     if 0 < len(causal) < len(cases):
         rows.append(["The same without classifiers", "", "", "", "", _mean_of_all(causal)])
-    return _table(["Case", "Seeds", "Best rate", "Best AdamW", "EmoNAVI", "Ratio"], rows)
+    return markdown(["Case", "Seeds", "Best rate", "Best AdamW", "EmoNAVI", "Ratio"], rows)
 
 
 def first_seed_ratio(case: Case, method: str, results: Results) -> float | None:
@@ -105,7 +105,7 @@ def first_seed_ratio(case: Case, method: str, results: Results) -> float | None:
 def _comparison(methods: dict[str, str], cases: Sequence[Case], results: Results) -> str:
     columns = [[first_seed_ratio(case, method, results) for case in cases] for method in methods]
     rows = [[f"`{case.name}`", *map(_number, ratios)] for case, *ratios in zip(cases, *columns, strict=True)]
-    return _table(["Case", *methods.values()], [*rows, ["Geometric mean", *map(_mean_of_all, columns)]])
+    return markdown(["Case", *methods.values()], [*rows, ["Geometric mean", *map(_mean_of_all, columns)]])
 
 
 def forgetting(cases: Sequence[Case], results: Results) -> str:
@@ -117,7 +117,7 @@ def forgetting(cases: Sequence[Case], results: Results) -> str:
         losses = [_number(both[0][0].unrelated_before), _spread(adamw), _spread(ours)] if ours else [MISSING] * 3
         rows.append([f"`{case.name}`", *losses, _number(ratios[-1])])
     rows.append(["Geometric mean", "", "", "", _mean_of_all(ratios)])
-    return _table(["Case", "Before", "After the best AdamW", "After EmoNAVI", "Ratio"], rows)
+    return markdown(["Case", "Before", "After the best AdamW", "After EmoNAVI", "Ratio"], rows)
 
 
 def any_time(cases: Sequence[Case], results: Results) -> str:
@@ -130,7 +130,7 @@ def any_time(cases: Sequence[Case], results: Results) -> str:
             loss = ours.earlier.get(str(steps)) if ours else None
             figures = map(_number, (adamw, loss, loss / adamw if loss and adamw else None))
             rows.append([f"`{case.name}`", f"{steps} of {case.steps:,}", rate_text(rate), *figures])
-    return _table(["Case", "Steps", "Best rate", "AdamW tuned for that length", "EmoNAVI, stopped", "Ratio"], rows)
+    return markdown(["Case", "Steps", "Best rate", "AdamW tuned for that length", "EmoNAVI, stopped", "Ratio"], rows)
 
 
 def bad_batches(cases: Sequence[Case], results: Results) -> str:
@@ -144,7 +144,7 @@ def bad_batches(cases: Sequence[Case], results: Results) -> str:
             adamw, ours = (_loss(spoilt) - _loss(clean) for clean, spoilt in (runs[:2], runs[2:]))
             cells = [f"{adamw:+.3f}", f"{ours:+.3f}", f"{ours / adamw:.2f}" if adamw > 0 else MISSING]
         rows.append([f"`{case.name}`", str(len(runs[0])), *cells])
-    return _table(["Case", "Seeds", "Best AdamW loses", "EmoNAVI loses", "Ratio"], rows)
+    return markdown(["Case", "Seeds", "Best AdamW loses", "EmoNAVI loses", "Ratio"], rows)
 
 
 TABLES: dict[str, Callable[[Sequence[Case], Results], str]] = {

@@ -48,8 +48,11 @@ class Bench:
     """What all runs of a case share: the pretrained model, the rows, and how a trained model is measured."""
 
     def __init__(self, case: Case, folders: Folders) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        torch.backends.cuda.matmul.allow_tf32 = True
         self.case, self.source = case, folders.model(case.model)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.source)
+        tokenizer = self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.source)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self.corpus = corpora.load(folders.data, case, tokenizer)
         per_token = transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -97,12 +100,7 @@ class Earlier(TrainerCallback):
             self.losses[str(state.global_step)] = _figure(self.bench.score(model, self.bench.held_out)[0])
 
 
-@functools.lru_cache(maxsize=2)
-def _bench(case: Case, folders: Folders) -> Bench:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.backends.cuda.matmul.allow_tf32 = True
-    return Bench(case, folders)
+_bench = functools.lru_cache(maxsize=2)(Bench)
 
 
 def _figure(value: float) -> float:

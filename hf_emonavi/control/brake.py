@@ -1,0 +1,105 @@
+"""The brake on memorising, read from the training loss alone.
+
+Within a pass over the data no row has yet been seen in that pass, so a fall in the loss there is learning that carries
+from row to row. What the loss falls between passes beyond that is memory of the rows themselves.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+ALLOWANCE = 0.04  # of memorising, in log loss, for a run that has learnt nothing
+FLOOR = 0.02
+SMOOTHING = 0.3
+SHORTEST_PASS = 4  # steps; fewer show no trend
+# Momentum delivers an update over the next ten steps or so, which makes part of the drop between passes look like a
+# slope within one: about this share of it, for passes of up to SMEARED_STEPS, and less for longer ones.
+SMEAR = 0.4
+SMEARED_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Line:
+    """A weighted least-squares line through the losses of one pass, by step."""
+
+    count: int = 0
+    step: float = 0.0  # the two means
+    loss: float = 0.0
+    step_variance: float = 0.0
+    covariance: float = 0.0
+    loss_variance: float = 0.0
+
+    def add(self, loss: float, power: int) -> Line:
+        """Steps weigh as their number to `power`."""
+        count = self.count + 1
+        weight = (power + 1) / (count + power)
+        later, higher = count - self.step, loss - self.loss
+        return Line(
+            count,
+            self.step + weight * later,
+            self.loss + weight * higher,
+            (1 - weight) * (self.step_variance + weight * later * later),
+            (1 - weight) * (self.covariance + weight * later * higher),
+            (1 - weight) * (self.loss_variance + weight * higher * higher),
+        )
+
+    @property
+    def _slope(self) -> float:
+        return self.covariance / self.step_variance / self.loss if self.count > 2 and self.loss > 0 else 0.0
+
+    @property
+    def fall_to_middle(self) -> float:
+        return -self._slope * (self.step - 0.5)
+
+    @property
+    def fall_from_middle(self) -> float:
+        return -self._slope * (self.count + 0.5 - self.step)
+
+    @property
+    def scatter(self) -> float:
+        """The standard deviation of one loss about the line, relative to the mean."""
+        residual = max(self.loss_variance - self.covariance * self._slope * self.loss, 0.0)
+        return math.sqrt(residual * self.count / (self.count - 2)) / self.loss
+
+
+@dataclass(frozen=True)
+class Brake:
+    factor: float = 1.0  # f, on the rate and on the average's clock
+    learnt: float = 0.0  # P and M, in log loss, up to the middle of the last whole pass
+    memorised: float = 0.0
+    passes: int = 0
+    last: Line = field(default_factory=Line)
+    current: Line = field(default_factory=Line)
+
+
+def advance(brake: Brake, loss: float, passes: int) -> Brake:
+    if passes != brake.passes:
+        learnt, memorised = _accounts(brake) if brake.last.count else (_first_lesson(brake.current), 0.0)
+        brake = Brake(brake.factor, learnt, memorised, passes, brake.current)
+    # The first pass opens with a plunge that says nothing of what another pass would bring, so its end counts most.
+    brake = replace(brake, current=brake.current.add(loss, power=0 if brake.last.count else 2))
+    learnt, memorised = _accounts(brake)
+    wanted = max(1 - memorised / (ALLOWANCE + learnt * learnt), FLOOR)
+    return replace(brake, factor=brake.factor + SMOOTHING * (wanted - brake.factor))
+
+
+def _first_lesson(first: Line) -> float:
+    """The fall over the first pass at the pace of its end, less about one standard error."""
+    if first.count < SHORTEST_PASS or first.loss <= 0:
+        return 0.0
+    return max(first.fall_to_middle - 4 * first.scatter / math.sqrt(first.count), 0.0)
+
+
+def _accounts(brake: Brake) -> tuple[float, float]:
+    """P and M, with the drop from the last pass to this one shared out between them."""
+    last, current = brake.last, brake.current
+    if last.count < SHORTEST_PASS or not 0 < current.loss < last.loss:
+        return brake.learnt, brake.memorised
+    drop = math.log(last.loss / current.loss)
+    within = last.fall_from_middle + current.fall_to_middle
+    within -= SMEAR * min(1, SMEARED_STEPS / last.count) * (drop - within)
+    # One standard error goes in the run's favour, less so as the brake takes hold. Part of a pass has a noisy mean too.
+    error = last.scatter * math.sqrt(3 / last.count + (4 if current.count < last.count else 3) / current.count)
+    unexplained = drop - within - brake.factor * error
+    return brake.learnt + min(max(within, 0.0), drop), brake.memorised + min(max(unexplained, 0.0), drop)
