@@ -78,6 +78,7 @@ def _pretend_cpus_are_accelerators(engine):
     PartialState.wait_for_everyone = lambda self: dist.barrier()
     if engine.startswith("zero"):  # or DeepSpeed compiles collectives of its own, for a minute
         mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None).start()
+        mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", return_value=True).start()
 
 
 def _main(engine, environment, result, function, args, kwargs):

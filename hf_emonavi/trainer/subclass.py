@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import warnings
 from typing import Any
 
@@ -18,7 +17,6 @@ from hf_emonavi.trainer.bridge import is_emonavi
 class EmoNaviTrainer(Trainer):
     """A `Trainer` whose optimizer is EmoNAVI. It takes Trainer's arguments, and trains as `optim="emonavi"` does."""
 
-    @functools.wraps(Trainer.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         given: Any = vars(self)["args"]

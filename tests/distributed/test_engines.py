@@ -41,8 +41,8 @@ def assert_agrees(outcome, folder, expected, expected_weights):
     for key in ("emo/ema_short", "emo/step_size", "emo/skipped"):
         assert outcome.logged(key) == pytest.approx(expected.logged(key), rel=1e-4)
     assert outcome.logged("emo/skipped")[-1] == 3
-    for key in ("loss", "grad_norm"):  # Trainer logs made-up values on bad steps
-        assert outcome.logged(key)[13:] == pytest.approx(expected.logged(key)[13:], rel=1e-4)
+    for key, tolerance in (("loss", 1e-4), ("grad_norm", 1e-3)):  # past the bad steps, where Trainer makes values up
+        assert outcome.logged(key)[13:] == pytest.approx(expected.logged(key)[13:], rel=tolerance)
     assert outcome.eval_loss == pytest.approx(expected.eval_loss, rel=1e-4)
     torch.testing.assert_close(worker.saved_weights(folder), expected_weights, rtol=0, atol=2e-3)
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.processes
 
 # File: engine, machines, processes.
 LAYOUTS = {
-    "cpu": ("cpu", 1, 1),
+    "cpu": ("use_cpu", 1, 1),
     "one_gpu": (None, 1, 1),
     "ddp": ("multi_gpu", 1, 2),
     "fsdp2": ("use_fsdp", 1, 2),
@@ -23,7 +23,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", sorted(path.stem for path in launch.CONFIGS.iterdir()))
 def test_accelerate_reads_each_file(name):
     args = launch.launcher_arguments(name)
-    engine = next((flag for flag in ("cpu", "multi_gpu", "use_fsdp", "use_deepspeed") if getattr(args, flag)), None)
+    engine = next((flag for flag in ("use_cpu", "multi_gpu", "use_fsdp", "use_deepspeed") if getattr(args, flag)), None)
     assert (engine, args.num_machines, args.num_processes) == LAYOUTS[name]
 
 
@@ -56,8 +56,9 @@ def test_deepspeed_settings_are_refused_by_name(tmp_path):
 
 
 def test_fsdp1_is_refused_by_name(tmp_path):
+    flags = ["--fsdp_version", "1", "--fsdp_reshard_after_forward", "FULL_SHARD", "--fsdp_sync_module_states", "false"]
     with pytest.raises(launch.Failed, match="Set fsdp_version to 2"):
-        worker.run("fsdp2", tmp_path, flags=["--fsdp_version", "1", "--fsdp_reshard_after_forward", "FULL_SHARD"])
+        worker.run("fsdp2", tmp_path, flags=flags)
 
 
 @pytest.mark.parametrize("size", ["tp_size", "cp_size"])

@@ -40,10 +40,10 @@ def partly_sharded():
     fully_shard(net[2], mesh=mesh, reshard_after_forward=False)  # it has one row, so one rank's shard is empty
     for param in net[0].parameters():  # these are replicated, as under DDP
         param.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad.div_(launch.WORLD)) and None)
-    optimizer, results = train(net, lambda step: [launch.WORLD * step + rank])
     if launch.WORLD > 1:
         with pytest.raises(ValueError, match=r"averaged\(model\)"), EmoNavi(net.parameters()).averaged():
             pass
+    optimizer, results = train(net, lambda step: [launch.WORLD * step + rank])
     return optimizer.control, results
 
 

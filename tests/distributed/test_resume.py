@@ -7,7 +7,7 @@ from tests import launch
 from tests.distributed import worker
 
 pytestmark = pytest.mark.processes
-SAVING = {"save_strategy": "steps", "save_steps": 100, "eval_strategy": "steps", "eval_steps": 4}
+SAVING = {"save_strategy": "steps", "save_steps": 100, "eval_strategy": "steps", "eval_steps": 5}
 
 
 @pytest.mark.parametrize("engine", ["single", *launch.ENGINES])
@@ -16,6 +16,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 100, "eval_strategy": "steps",
 def test_a_finished_run_extends_to_the_longer_one_bit_for_bit(tmp_path, engine, lora, bf16):
     given = {"lora": lora, "dropout": 0.1, **SAVING, **({"dtype": torch.bfloat16, "bf16": True} if bf16 else {})}
     first = 8 if lora == bf16 else 5  # at the end of an epoch, or within one
+    given["eval_steps"] = first  # Trainer evaluates at the end of a run, and the stop signal remembers it
     straight = worker.run(engine, tmp_path / "straight", max_steps=11, **given)
     worker.run(engine, tmp_path / "parts", max_steps=first, **given)
     resumed = worker.run(
