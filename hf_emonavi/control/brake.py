@@ -94,9 +94,11 @@ def _first_lesson(first: Line) -> float:
 def _accounts(brake: Brake) -> tuple[float, float]:
     """P and M, with the drop from the last pass to this one shared out between them."""
     last, current = brake.last, brake.current
-    if last.count < SHORTEST_PASS or not 0 < current.loss < last.loss:
+    if last.count < SHORTEST_PASS or min(last.loss, current.loss) <= 0:
         return brake.learnt, brake.memorised
     drop = math.log(last.loss / current.loss)
+    if drop < 0:  # without this, noise would add up to memorising
+        return brake.learnt, max(brake.memorised + drop, 0.0)
     within = last.fall_from_middle + current.fall_to_middle
     within -= SMEAR * min(1, SMEARED_STEPS / last.count) * (drop - within)
     # One standard error goes in the run's favour, less so as the brake takes hold. Part of a pass has a noisy mean too.

@@ -1,0 +1,135 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hf_emonavi import EmoNavi
+from hf_emonavi.control import rate, signal
+from hf_emonavi.control.options import Options
+from hf_emonavi.control.rate import Rate, Sums
+
+STEADY = Sums(l1=100.0, l2=1.0, slope=0.0)
+
+
+def follow(losses, sums=STEADY, length=10**9, **options):
+    """The record after each step. `sums` may be a function of the step; `length` is that of a pass."""
+    options, state, heard, states = Options(**options), Rate(), signal.Signal(), []
+    for step, loss in enumerate(losses):
+        before, heard = heard, signal.advance(heard, loss, options)
+        state = rate.advance(
+            state, before, heard, loss, sums(step) if callable(sums) else sums, step // length, options
+        )
+        states.append(state)
+    return states
+
+
+def noisy(steps, mean=2.0, spread=0.4):
+    return [mean + spread * (-1) ** step for step in range(steps)]
+
+
+def staircase(length, passes):
+    return [3 * 0.8 ** (step // length) for step in range(length * passes)]
+
+
+def test_the_rate_warms_up_to_a_share_of_the_loss_over_the_gradient():
+    states = follow(noisy(40), steer=False)
+    assert states[9].value == pytest.approx(0.5 * 0.3 * 2 / 100)
+    assert states[39].value == pytest.approx(0.3 * 2 / 100)
+
+
+def test_a_loss_that_hardly_moves_is_aimed_at_only_as_far_as_it_has_shown_it_can():
+    def value(mean, spread):
+        return follow(noisy(40, mean, spread), steer=False)[-1].value
+
+    assert value(3.0, 0.05) == pytest.approx(0.3 * 12 * 0.05 / 100) == value(4.0, 0.05)
+    assert value(3.0, 0.0) == pytest.approx(0.3 * 0.1 * 3 / 100)
+
+
+@pytest.mark.parametrize(("slope", "boldness"), [(-1.0, 4.0), (1.0, 0.02)])
+def test_the_tangent_steers_the_boldness_to_its_bounds(slope, boldness):
+    assert follow(noisy(200), replace(STEADY, slope=slope))[-1].boldness == boldness
+    for off in ({"steer": False}, {"average": False}):
+        assert follow(noisy(200), replace(STEADY, slope=slope), **off)[-1].boldness == 0.3
+
+
+def test_the_boldness_rests_where_the_tangent_is_on_target():
+    states = follow(noisy(400, spread=0.2), replace(STEADY, slope=0.04 * 2))
+    assert states[-1].boldness == pytest.approx(states[200].boldness, rel=0.01)
+
+
+def test_the_output_layer_has_a_rate_of_its_own():
+    state = follow(noisy(40), replace(STEADY, head_l1=2.0), steer=False)[-1]
+    assert state.head_value == pytest.approx(50 * state.value)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
+def test_scaling_the_loss_changes_nothing(scale):
+    chance = random.Random(0)
+    losses = [loss * chance.uniform(0.9, 1.1) for loss in staircase(20, 4)]
+    sums = [(chance.uniform(50, 150), 1.0, chance.gauss(0.1, 0.2), chance.uniform(1, 3)) for _ in losses]
+
+    def outputs(by):
+        states = follow([by * loss for loss in losses], lambda at: Sums(*(by * part for part in sums[at])), length=20)
+        return [x for at, s in enumerate(states, 1) for x in (s.value, s.head_value, rate.average_weight(s, at))]
+
+    assert outputs(scale) == pytest.approx(outputs(1.0))
+
+
+@pytest.mark.parametrize("first", [0.0, 1e-30])
+def test_a_tiny_first_gradient_gives_no_huge_step(first):
+    states = follow(noisy(40), lambda step: replace(STEADY, l1=first) if step < 3 else STEADY, steer=False)
+    assert max(state.value for state in states) < 2 * 0.3 * 2 / 100
+    assert states[-1].value > 0.3 * 2 / 100
+
+
+def test_a_loss_of_zero_gives_a_rate_of_zero_and_the_rule_recovers():
+    states = follow([0.0] * 5 + noisy(60), length=5)
+    assert [state.value for state in states[:5]] == [0] * 5
+    assert 1e-3 < states[-1].value < math.inf
+
+
+def test_the_brake_slows_the_rates_the_steering_and_the_average():
+    sums = replace(STEADY, head_l1=2.0)
+    braked, free = (follow(staircase(20, 3), sums, length=20, brake=on)[-1] for on in (True, False))
+    assert braked.head_value == pytest.approx(0.02 * free.head_value, rel=0.01)
+    assert braked.value < 0.02 * free.value
+    assert braked.boldness < 0.5 * free.boldness
+    assert rate.average_weight(braked, 60) < 0.1 * rate.average_weight(free, 60)
+
+
+def test_a_rate_that_was_set_keeps_the_plain_average():
+    assert rate.average_weight(follow(staircase(20, 3), length=20, lr=1e-3)[-1], 60) == 9 / 68
+
+
+def minimise(loss_of, start, steps):
+    weights = start.double().requires_grad_()
+    optimizer = EmoNavi([weights])
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = loss_of(weights)
+        loss.backward()
+        optimizer.observe(loss)
+        optimizer.step()
+    optimizer.eval()
+    return weights.detach()
+
+
+@pytest.mark.parametrize("floor", [0.0, 10.0])
+@pytest.mark.parametrize("distance", [0.01, 10.0, 1000.0])
+def test_it_solves_a_quadratic_at_any_scale(distance, floor):
+    curvature = torch.logspace(0, 2, 8)
+    found = minimise(lambda w: (curvature * (w / distance - 1) ** 2).mean() + floor, torch.zeros(8), 400)
+    assert (found / distance - 1).abs().max() < 0.02
+
+
+def test_it_solves_noisy_least_squares():
+    generator = torch.Generator().manual_seed(0)
+    truth = torch.linspace(-3, 3, 10).double()
+
+    def loss_of(weights):
+        inputs, noise = (torch.randn(shape, generator=generator).double() for shape in ((16, 10), (16,)))
+        return (inputs @ (weights - truth) + 0.5 * noise).square().mean()
+
+    assert (minimise(loss_of, torch.zeros(10), 600) - truth).abs().max() < 0.05
