@@ -8,13 +8,12 @@ then for three times the steps at which it stopped, on the same held-out rows. F
 
 import argparse
 import itertools
-import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.recipe_runs import add_run_flags, pool, run_recipe
+from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, write_summary
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def main() -> None:
 
     with pool(args.parallel, len(args.cases)) as runs:
         rows = list(runs.map(lambda name: measure(name, args, further), args.cases))
-    (args.output_dir / "summary.json").write_text(json.dumps(rows, indent=2) + "\n", encoding="utf-8")
+    write_summary(args.output_dir, rows)
     print("| Case | Stopped at step | Held-out loss (step) | Best of 3× as long (step) | Ratio | Time evaluating |")
     print("|---|---|---|---|---|---|")
     for row in rows:

@@ -20,7 +20,7 @@ from tests.recipes import forks, tiny
 COMMANDS = {
     "lora": ["lora", "--max_steps", "12", "--lora_dropout", "0.1"],
     "full": ["full", "--max_steps", "12", "--dtype", "bfloat16", "--save_total_limit", "1"],
-    "automatic stop": ["full", "--eval_steps", "2", "--save_total_limit", "1"],
+    "automatic stop": ["full", "--eval_steps", "2", "--save_total_limit", "1", "--learning_rate", "0.01"],
 }
 
 

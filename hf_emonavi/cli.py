@@ -1,6 +1,7 @@
 """The `emonavi` command."""
 
 import argparse
+import importlib
 import logging
 import os
 import signal
@@ -9,10 +10,16 @@ from collections.abc import Sequence
 
 from hf_emonavi.data.errors import UserError
 
+# Each command's module, which is imported only when it runs, and its job.
 COMMANDS = {
-    "lora": "fine-tune a causal language model with a LoRA adapter",
-    "full": "fine-tune all of its weights",
-    "generate": "try the result of a run",
+    "lora": ("recipes.run", "fine-tune a model with a LoRA adapter"),
+    "full": ("recipes.run", "fine-tune all of its weights"),
+    "layered": ("recipes.layered", "fine-tune in stages, each on the result of the last"),
+    "data": ("data.show", "print a file's rows as training will read them"),
+    "merge": ("recipes.merge", "combine independent runs"),
+    "generate": ("recipes.generate", "try the result of a run"),
+    "report": ("recipes.report", "plot one run, or compare several"),
+    "run": ("launcher", "run an unchanged training script with optim=emonavi registered"),
 }
 
 
@@ -33,14 +40,8 @@ def _show_log() -> None:
 
 
 def _dispatch(command: str, argv: Sequence[str]) -> int:
-    # Imported here, so that a command loads only the libraries it needs.
-    if command == "generate":
-        from hf_emonavi.recipes import generate
-
-        return generate.main(argv)
-    from hf_emonavi.recipes.run import run
-
-    return run(command, argv)
+    module = importlib.import_module(f"hf_emonavi.{COMMANDS[command][0]}")
+    return int(module.run(command, argv) if command in ("lora", "full") else module.main(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,12 +49,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="emonavi", description="Fine-tune without choosing a learning rate.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, job in COMMANDS.items():
+    for name, (_, job) in COMMANDS.items():
         commands.add_parser(name, help=job)
     command = parser.parse_args(argv[:1]).command
     _show_log()
     try:
         return _dispatch(command, argv[1:])
+    except BrokenPipeError:  # As in `emonavi data FILE | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except (UserError, OSError) as error:
         print(f"emonavi {command}: error: {error}", file=sys.stderr)
         return 1

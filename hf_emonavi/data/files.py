@@ -17,7 +17,7 @@ MAX_JSON_CHARS = 200_000_000  # A .json file is parsed in one piece; the other f
 MAX_NESTING = 32
 HEADER_SEARCH_LINES = 20
 SEPARATORS = (",", ";", "\t", "|")
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 Record = tuple[str, dict[str, Any]]
 """Where a record stands, for messages, and its fields."""
@@ -33,10 +33,23 @@ def check_file(path: Path) -> None:
         raise UserError(f"{path}: cannot read this kind of file. Its name must end in one of {', '.join(SUFFIXES)}.")
 
 
+def read_separator(flag: str | None) -> str | None:
+    """The character that --separator names."""
+    separator = "\t" if flag in ("tab", "\\t") else flag
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise UserError(f"--separator must be one character or 'tab', and no quote; got {flag!r}.")
+    return separator
+
+
 def read_records(path: Path, is_header: HeaderTest, separator: str | None = None) -> Iterator[Record]:
     """Yield the records of a file. `is_header` recognises a table's header, and with it the separator."""
     check_file(path)
     suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        from hf_emonavi.data.arrow import parquet_records
+
+        yield from parquet_records(path)
+        return
     try:
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".csv", ".tsv"):

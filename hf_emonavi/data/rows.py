@@ -1,19 +1,18 @@
-"""Turn records of any accepted layout into rows: a chat, or a text."""
+"""Turn records of any accepted layout into rows: a chat, a text, or a text with a label."""
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
 from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import MAX_ROW_CHARS, Record, parse_json
+from hf_emonavi.data.layouts import Columns, listed, plain
 
 logger = logging.getLogger(__name__)
 
-PROMPT_NAMES = ("prompt", "question", "instruction", "input")
-RESPONSE_NAMES = ("response", "completion", "answer", "output")
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
 class Message(TypedDict):
@@ -22,98 +21,63 @@ class Message(TypedDict):
 
 
 class Row(TypedDict):
-    """One of the two fields is filled; neither is, if the record has nothing to learn from."""
+    """Either `messages` or `text` is filled, and `label` only with `text`. None is, if there is nothing to learn."""
 
     messages: list[Message]
     text: str
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The columns that the user named. The others are recognised by their usual names."""
-
-    prompt: str | None = None
-    response: str | None = None
-    text: str | None = None
-
-    def layout(self, names: Sequence[str], where: str) -> dict[str, str]:
-        """Map each part of a row (`messages`; `prompt` and `response`; or `text`) to one of `names`."""
-        found = f"Its columns are {_listed(names)}."
-
-        def pick(part: str, chosen: str | None, usual: Sequence[str]) -> str | None:
-            if chosen in names:
-                return chosen
-            wanted = usual if chosen is None else [_plain(chosen)]
-            matches = [name for name in names if _plain(name) in wanted and name not in (self.prompt, self.response)]
-            if chosen is not None and not matches:
-                raise UserError(f"{where}: no column {chosen!r} (--{part}_column). {found}")
-            if len(matches) > 1:
-                raise UserError(f"{where}: {_listed(matches)} could each be the {part}. Name one with --{part}_column.")
-            return matches[0] if matches else None
-
-        if self.text is None:
-            named = self.prompt is not None or self.response is not None
-            if not named and (messages := next((name for name in names if _plain(name) == "messages"), None)):
-                return {"messages": messages}
-            prompt = pick("prompt", self.prompt, PROMPT_NAMES)
-            response = pick("response", self.response, RESPONSE_NAMES)
-            if prompt and response:
-                return {"prompt": prompt, "response": response}
-            if prompt or response:
-                missing = "response" if prompt else "prompt"
-                raise UserError(
-                    f"{where}: no {missing} column to go with {prompt or response!r}. {found} "
-                    f"Name it with --{missing}_column, or train on plain text with --text_column."
-                )
-        if text := pick("text", self.text, ["text"]):
-            return {"text": text}
-        raise UserError(
-            f"{where}: no known layout. {found} Expected 'messages', 'prompt' and 'response', or 'text'; "
-            "name other columns with --prompt_column and --response_column, or --text_column."
-        )
-
-    def accepts(self, names: Sequence[str]) -> bool:
-        """Whether these column names give a layout."""
-        try:
-            self.layout(names, "")
-        except UserError:
-            return False
-        return True
+    label: str
 
 
 def to_rows(records: Iterable[Record], columns: Columns, source: str) -> Iterator[Row]:
     """Yield one row per record. The first record decides the layout."""
+    names: set[str] = set()
+    first: dict[str, str] = {}
     layout: dict[str, str] = {}
     for where, fields in records:
-        if not layout:
-            layout = columns.layout(list(fields), where)
+        if fields.keys() != names:  # In JSON, a row may leave out an optional field, or be the first to have it.
+            names, layout = set(fields), _layout(list(fields), columns, first, where)
+        if not first:
+            first = layout
             if unused := [name for name in fields if name not in layout.values()]:
-                logger.info("%s: reading %s; not %s.", source, _listed(list(layout.values())), _listed(unused))
-        values = {}
-        for part, name in layout.items():
-            if name not in fields:
-                raise UserError(f"{where}: no field {name!r}, which the first row has. It has {_listed(list(fields))}.")
-            values[part] = fields[name], f"{where}, field {name!r}"
-        if "text" in values:
-            text = _text(*values["text"])
-            yield Row(messages=[], text=text if text.strip() else "")
-        elif "messages" in values:
-            yield _chat_row(_messages(*values["messages"]))
-        else:
-            prompt = Message(role="user", content=_text(*values["prompt"]))
-            response = Message(role="assistant", content=_text(*values["response"]))
-            yield _chat_row([prompt, response] if prompt["content"].strip() else [])
-    if not layout:
+                logger.info("%s: reading %s; not %s.", source, listed(list(layout.values())), listed(unused))
+        yield _row({part: (fields[name], f"{where}, field {name!r}") for part, name in layout.items()})
+    if not first:
         raise UserError(f"{source} has no rows.")
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def is_reply(message: Message) -> bool:
+    """Whether the model is to learn this message."""
+    return message["role"] == "assistant" and bool(message["content"].strip())
 
 
-def _listed(names: Sequence[str]) -> str:
-    shown = [repr(name if len(name) <= 40 else name[:40] + "…") for name in names[:20]]
-    return ", ".join(shown) + (", …" if len(names) > 20 else "") or "none"
+def _layout(names: list[str], columns: Columns, first: dict[str, str], where: str) -> dict[str, str]:
+    required = {part: name for part, name in first.items() if part not in ("system", "input")}
+    for name in required.values():
+        if name not in names:
+            raise UserError(f"{where}: no field {name!r}, which the first row has. It has {listed(names)}.")
+    layout = columns.layout(names, where)
+    if first and not required.keys() == layout.keys() - {"system", "input"}:
+        raise UserError(f"{where}: its fields {listed(names)} are another layout than the first row's.")
+    return layout
+
+
+def _row(values: dict[str, tuple[Any, str]]) -> Row:
+    cells = {part: _text(*value) for part, value in values.items() if part != "messages"}
+    if "text" in cells:
+        usable = all(cell.strip() for cell in cells.values())
+        label = cells.get("label", "").strip()
+        return Row(messages=[], text=cells["text"] if usable else "", label=label if usable else "")
+    if "messages" in values:
+        messages = _messages(*values["messages"])
+    else:
+        prompt = "\n\n".join(cells[part] for part in ("prompt", "input") if cells.get(part, "").strip())
+        exchange = [Message(role="user", content=prompt), Message(role="assistant", content=cells["response"])]
+        messages = exchange if prompt else []
+    if cells.get("system", "").strip() and messages and messages[0]["role"] != "system":
+        messages.insert(0, Message(role="system", content=cells["system"]))
+    # Nothing after the last reply carries a loss.
+    end = max((at + 1 for at, message in enumerate(messages) if is_reply(message)), default=0)
+    return Row(messages=messages[:end], text="", label="")
 
 
 def _text(value: Any, where: str) -> str:
@@ -139,28 +103,20 @@ def _messages(value: Any, where: str) -> list[Message]:
         return []
     if not isinstance(value, list):
         raise UserError(f"{where}: expected a list of messages.")
-    messages = []
-    for number, message in enumerate(value, 1):
-        place = f"{where}, message {number}"
-        if not isinstance(message, dict) or "role" not in message:
-            raise UserError(f"{place}: expected an object with 'role' and 'content'.")
-        if message.get("tool_calls"):
-            raise UserError(f"{place}: 'tool_calls' is not supported. Write the call in 'content'.")
-        if "content" not in message:
-            raise UserError(f"{place}: no 'content'.")
-        role = _plain(_text(message["role"], place))
-        if role not in ROLES:
-            raise UserError(f"{place}: unknown role {_listed([role])}. The roles are {_listed(ROLES)}.")
-        messages.append(Message(role=role, content=_text(message["content"], place)))
+    messages = [_message(message, f"{where}, message {number}") for number, message in enumerate(value, 1)]
+    if sum(len(message["content"]) for message in messages) > MAX_ROW_CHARS:
+        raise UserError(f"{where}: longer than the limit of {MAX_ROW_CHARS:,} characters.")
     return messages
 
 
-def _chat_row(messages: list[Message]) -> Row:
-    """Keep a chat up to its last reply that is not blank: nothing after it carries a loss."""
-    replies = [at for at, message in enumerate(messages) if is_reply(message)]
-    return Row(messages=messages[: replies[-1] + 1] if replies else [], text="")
-
-
-def is_reply(message: Message) -> bool:
-    """Whether the model is to learn this message."""
-    return message["role"] == "assistant" and bool(message["content"].strip())
+def _message(value: Any, where: str) -> Message:
+    fields = {plain(name): field for name, field in value.items()} if isinstance(value, dict) else {}
+    if fields.get("tool_calls"):
+        raise UserError(f"{where}: 'tool_calls' is not supported. Write the call in 'content'.")
+    for speaker, content in (("role", "content"), ("from", "value")):
+        if speaker in fields and content in fields:
+            role = plain(_text(fields[speaker], where))
+            if role not in ROLES:
+                raise UserError(f"{where}: unknown role {listed([role])}. The roles are {listed(list(ROLES))}.")
+            return Message(role=ROLES[role], content=_text(fields[content], where))
+    raise UserError(f"{where}: expected an object with 'role' and 'content', or 'from' and 'value'.")

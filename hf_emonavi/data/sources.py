@@ -1,19 +1,21 @@
-"""Load the rows of a file or a Hub dataset into a memory-mapped, cached `Dataset`."""
+"""Load the rows of a file or of a dataset's split into a memory-mapped, cached `Dataset`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
 from datasets import Dataset, Features, List, Value
-from datasets.exceptions import DatasetGenerationError, DatasetsError
+from datasets.exceptions import DatasetGenerationError
 
+from hf_emonavi.data.arrow import split_records
 from hf_emonavi.data.digests import code_digest, digest_files
 from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import check_file, read_records
-from hf_emonavi.data.rows import Columns, Row, to_rows
+from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.rows import Row, to_rows
 
-FEATURES = Features({"messages": List({"role": Value("string"), "content": Value("string")}), "text": Value("string")})
+_STRING = Value("string")
+FEATURES = Features({"messages": List({"role": _STRING, "content": _STRING}), "text": _STRING, "label": _STRING})
 
 
 def load_file(path: Path, columns: Columns, separator: str | None = None) -> Dataset:
@@ -22,25 +24,9 @@ def load_file(path: Path, columns: Columns, separator: str | None = None) -> Dat
     return _cached(_file_rows, path=str(path), columns=columns, separator=separator, content=digest_files([path]))
 
 
-def load_splits(name: str, config: str | None) -> dict[str, Dataset]:
-    """The splits of a Hub dataset, or of a folder that `datasets.load_dataset` reads."""
-    try:
-        builder = datasets.load_dataset_builder(name, config)
-        if builder.name != "csv":
-            return dict(datasets.load_dataset(name, config))
-        # Left alone, the CSV loader reads NA as missing and 007 as 7.
-        first = next(iter(datasets.load_dataset(name, config, streaming=True).values()))
-        features = Features({column: Value("string") for column in next(iter(first), {})})
-        return dict(datasets.load_dataset(name, config, features=features, na_filter=False))
-    except (OSError, ValueError, DatasetsError) as error:
-        raise UserError(f"Cannot load the dataset {name!r}: {error.__cause__ or error}") from None
-
-
-def load_split(splits: dict[str, Dataset], split: str, name: str, columns: Columns) -> Dataset:
+def load_split(split: Dataset, source: str, columns: Columns) -> Dataset:
     """The rows of one of a dataset's splits."""
-    if split not in splits:
-        raise UserError(f"The dataset {name!r} has no split {split!r}. It has {', '.join(splits)}.")
-    return _cached(_split_rows, split=splits[split], source=f"{name} ({split})", columns=columns)
+    return _cached(_split_rows, split=split, source=source, columns=columns)
 
 
 def _file_rows(path: str, columns: Columns, separator: str | None, **_cache_key: str) -> Iterator[Row]:
@@ -48,7 +34,7 @@ def _file_rows(path: str, columns: Columns, separator: str | None, **_cache_key:
 
 
 def _split_rows(split: Dataset, source: str, columns: Columns, **_cache_key: str) -> Iterator[Row]:
-    yield from to_rows(((f"{source}, row {at}", fields) for at, fields in enumerate(split, 1)), columns, source)
+    yield from to_rows(split_records(split, source), columns, source)
 
 
 def _cached(generator: Any, **arguments: Any) -> Dataset:

@@ -1,7 +1,7 @@
 """Choose the examples to hold out."""
 
-from collections import Counter
-from collections.abc import Sequence
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from hf_emonavi.data.errors import UserError
 
@@ -14,24 +14,23 @@ def held_out_size(examples: int) -> int:
     return max(1, min(max(FEWEST, round(SHARE * examples)), MOST, examples // 5))
 
 
-def hold_out(groups: Sequence[int]) -> tuple[list[int], list[int]]:
+def hold_out(groups: ArrayLike) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The indices to train on and to hold out. Examples of one group, that is one prompt, stay together.
 
     A group's number is a hash of its prompt, so taking the lowest is a random choice that depends on neither the
     order of the rows nor the seed.
     """
-    sizes = Counter(groups)
-    if len(sizes) < 2:
+    distinct, sizes = np.unique(groups, return_counts=True)
+    if len(distinct) < 2:
         raise UserError("Cannot hold out any rows, as they all have the same prompt. Add rows, or give --eval_file.")
-    wanted = held_out_size(len(groups))
-    held: set[int] = set()
-    total = 0
-    for group in sorted(sizes):
-        if total < wanted and total + sizes[group] <= min(2 * wanted, len(groups) // 2):
-            held.add(group)
-            total += sizes[group]
-    held = held or {min(sizes, key=lambda group: (sizes[group], group))}
-    return (
-        [at for at, group in enumerate(groups) if group not in held],
-        [at for at, group in enumerate(groups) if group in held],
-    )
+    count = int(sizes.sum())
+    wanted = held_out_size(count)
+    held, total = [], 0
+    for group, size in zip(distinct, sizes, strict=True):
+        if total + size <= min(2 * wanted, count // 2):
+            held.append(group)
+            total += size
+        if total >= wanted:
+            break
+    chosen = np.isin(groups, held or [distinct[sizes.argmin()]])
+    return np.flatnonzero(~chosen), np.flatnonzero(chosen)

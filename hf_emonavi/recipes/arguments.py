@@ -40,7 +40,7 @@ def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
     if not torch.accelerator.is_available():
         values.setdefault("dataloader_pin_memory", False)
         # Without use_cpu, the processes of a CPU launch would each train alone.
-        values.setdefault("use_cpu", not _sharding_requested(given))
+        values.setdefault("use_cpu", not sharding_requested(given))
     if _wants_bf16(values):
         values["bf16"] = True
     try:
@@ -75,7 +75,7 @@ def _check(given: dict[str, Any]) -> None:
             raise UserError(f"--{name} must be above 0; got {given[name]}.")
 
 
-def _sharding_requested(given: dict[str, Any]) -> bool:
+def sharding_requested(given: dict[str, Any]) -> bool:
     return any(given.get(engine) or launched_with(engine) for engine in ("fsdp", "deepspeed"))
 
 

@@ -12,12 +12,11 @@ from hf_emonavi.data.errors import UserError
 from hf_emonavi.recipes import checkpoints
 from hf_emonavi.recipes.checkpoints import Checkpoint
 from hf_emonavi.recipes.identity import differences
+from hf_emonavi.recipes.records import LABELS, RECORD, RESULTS
 from hf_emonavi.recipes.storage import flush, read_record, write_record
 
 logger = logging.getLogger(__name__)
 
-RECORD = "emonavi_run.json"
-RESULTS = "all_results.json"
 # The names that a run writes, ours or a stock Trainer's. Any other file in the folder is left alone.
 RUN_FILES = (
     "checkpoint-[0-9]*",
@@ -32,6 +31,9 @@ RUN_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "trainer_state.json",
+    "moments.pt",
+    "report.html",
+    LABELS,
     RESULTS,
     "README.md",
     RECORD,
@@ -62,11 +64,12 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.") from None
+        shutil.rmtree(self.staging, ignore_errors=True)
 
     def unlock(self) -> None:
         self._lock.release()
 
-    def survey(self, identity: dict[str, Any], engine: str, named: Path | None, overwrite: bool) -> Past:
+    def survey(self, identity: dict[str, Any], named: Path | None, overwrite: bool) -> Past:
         """Find where to continue, changing nothing. Refuses whatever would destroy or mix with another run."""
         past = Past() if overwrite else self._own_past(identity)
         if named is not None:
@@ -77,11 +80,6 @@ class RunFolder:
                     f"continue from there, or choose another --output_dir to branch off from {named}."
                 )
             past = Past(past.record, chosen)
-        if past.checkpoint and past.checkpoint.marker["engine"] != engine:
-            raise UserError(
-                f"{past.checkpoint.path} was saved under {past.checkpoint.marker['engine']}, and cannot be continued "
-                f"under {engine}. {CHOICES}"
-            )
         return past
 
     def begin(self, record: dict[str, Any], overwrite: bool) -> None:
@@ -95,7 +93,6 @@ class RunFolder:
                 else:
                     path.unlink()
         write_record(self.path / RECORD, {**record, "finished": None})
-        shutil.rmtree(self.staging, ignore_errors=True)
 
     def publish(self, record: dict[str, Any], goal: dict[str, Any]) -> None:
         """Move the staged result into place, and only then mark the run as finished."""
@@ -109,6 +106,16 @@ class RunFolder:
         self.staging.rmdir()
         write_record(self.path / RECORD, {**record, "finished": goal, "files": names})
 
+    def claim(self, overwrite: bool) -> None:
+        """Make an empty staging folder for a result that continues nothing."""
+        if not overwrite:
+            self._require_no_run()
+        self.staging.mkdir()
+
+    def _require_no_run(self) -> None:
+        if files := self._run_files():
+            raise UserError(f"{self.path} already holds {files[0].name}, which would be replaced. {CHOICES}")
+
     def _run_files(self) -> list[Path]:
         return list(dict.fromkeys(path for pattern in RUN_FILES for path in sorted(self.path.glob(pattern))))
 
@@ -118,12 +125,11 @@ class RunFolder:
         latest = next((checkpoint for checkpoint in found if not checkpoint.faults), None)
         owner = record or (latest and latest.marker)
         if not owner:
-            if files := self._run_files():
-                raise UserError(f"{self.path} already holds {files[0].name}, which this run would replace. {CHOICES}")
+            self._require_no_run()
             return Past()
+        if record and not record["finished"] and self._run_files() == [self.path / RECORD]:
+            return Past()  # That run saved nothing, so a corrected command may take its place.
         if changes := differences(owner["identity"], identity):
-            if record and not record["finished"] and self._run_files() == [self.path / RECORD]:
-                return Past()  # That run saved nothing, so a corrected command may take its place.
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. {CHOICES}")
         for broken in found[: found.index(latest)] if latest else found:
             logger.warning("Skipping %s, which is not whole: %s.", broken.path, ", ".join(broken.faults))

@@ -6,31 +6,50 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, set_seed
+from peft import PeftModel
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, set_seed
 
 from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes.checkpoints import MARKER
-from hf_emonavi.recipes.folder import RECORD
-from hf_emonavi.recipes.models import loading
+from hf_emonavi.recipes import adapters
+from hf_emonavi.recipes.models import load_weights, loading
 from hf_emonavi.recipes.options import require_at_least
-from hf_emonavi.recipes.storage import read_record
+from hf_emonavi.recipes.records import last_stage, record_of
+
+
+def load_model(run: Path, labels: Sequence[str], dtype: Any) -> Any:
+    """The model, or the adapter on its base, that a folder holds."""
+    if not adapters.is_adapter(run):
+        return load_weights(str(run), None, labels, dtype=dtype)[0]
+    config = adapters.read_config(run)
+    if config.get("task_type") not in (None, "SEQ_CLS" if labels else "CAUSAL_LM"):
+        raise UserError(f"{run} is a {config['task_type']} adapter that the recipes did not train. Load it with PEFT.")
+    model, _ = load_weights(config["base_model_name_or_path"], config.get("revision"), labels, dtype=dtype)
+    with loading(str(run)):
+        return PeftModel.from_pretrained(model, str(run))
 
 
 def load_result(run: Path) -> tuple[Any, PreTrainedTokenizerBase]:
-    """The model or adapter in a run's folder or in one of its checkpoints, with its tokenizer."""
-    adapter = (run / "adapter_config.json").is_file()
-    if not adapter and not (run / "config.json").is_file():
-        unfinished = " Finish the run, or name one of its checkpoints." if (run / RECORD).is_file() else ""
+    """The model of a run's folder or of one of its checkpoints, ready to use, with its tokenizer."""
+    record = record_of(run, standalone=True)
+    if not adapters.is_adapter(run) and not (run / "config.json").is_file():
+        unfinished = " Finish the run, or name one of its checkpoints." if record else ""
         raise UserError(f"{run} is not a folder with a model or an adapter.{unfinished}")
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    config = PeftConfig.from_pretrained(str(run)) if adapter else None
-    name, revision = (config.base_model_name_or_path, config.revision) if config else (str(run), None)
-    with loading(name):
-        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype="auto" if device else torch.float32)
-        model = PeftModel.from_pretrained(model, str(run)) if adapter else model
-        return model.to(device or "cpu").eval(), AutoTokenizer.from_pretrained(str(run))
+    model = load_model(run, record.get("labels") or [], "auto" if device else torch.float32)
+    source = str(run) if (run / "tokenizer_config.json").is_file() else model.name_or_path
+    with loading(source):
+        return model.to(device or "cpu").eval(), AutoTokenizer.from_pretrained(source)
+
+
+def classify(model: Any, tokenizer: PreTrainedTokenizerBase, text: str) -> str:
+    """The likeliest label."""
+    limit = min(getattr(model.config, "max_position_embeddings", 1 << 20), tokenizer.model_max_length)
+    ids = tokenizer(text, truncation=True, max_length=limit, return_tensors="pt")["input_ids"]
+    if not ids.numel():
+        raise UserError("The prompt is empty.")
+    with torch.no_grad():
+        return str(model.config.id2label[int(model(input_ids=ids.to(model.device)).logits.argmax())])
 
 
 def answer(
@@ -79,9 +98,13 @@ def main(argv: Sequence[str]) -> int:
     require_at_least(0, temperature=args.temperature)
     if args.seed is not None:
         set_seed(args.seed)
-    model, tokenizer = load_result(args.run)
-    record = read_record(args.run / RECORD) or read_record(args.run / MARKER)
-    chat = record["chat"] if record else bool(tokenizer.chat_template)
+    run = last_stage(args.run)
+    model, tokenizer = load_result(run)
+    record = record_of(run)
+    if record.get("labels"):
+        print(classify(model, tokenizer, args.prompt))
+        return 0
+    chat = bool(tokenizer.chat_template) and record.get("chat") is not False
     print(
         answer(
             model, tokenizer, args.prompt, chat=chat, max_new_tokens=args.max_new_tokens, temperature=args.temperature

@@ -6,15 +6,15 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from hf_emonavi.recipes.folder import RECORD
-from hf_emonavi.recipes.storage import read_record
+from hf_emonavi.recipes import moments
+from hf_emonavi.recipes.records import record_of
 
 logger = logging.getLogger(__name__)
 
 
 def upload(folder: Path, given: dict[str, Any]) -> None:
     """Send the result only: no checkpoint, no file of the user's, and no trainer state, which holds local paths."""
-    files = [name for name in (read_record(folder / RECORD) or {})["files"] if name != "trainer_state.json"]
+    files = [name for name in record_of(folder)["files"] if name not in ("trainer_state.json", moments.FILE)]
     api = HfApi(token=given.get("hub_token"))
     name = given.get("hub_model_id") or folder.absolute().name
     repo = api.create_repo(name, private=given.get("hub_private_repo"), exist_ok=True)

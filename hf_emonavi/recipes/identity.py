@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
@@ -10,12 +11,15 @@ from transformers import TrainingArguments
 from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.tokens import tokenizer_digest
 from hf_emonavi.recipes.arguments import launched_with
-from hf_emonavi.recipes.corpus import Source
-from hf_emonavi.recipes.models import BaseModel
+from hf_emonavi.recipes.job import Job
+from hf_emonavi.recipes.models import folder_digest
+from hf_emonavi.recipes.options import LORA_DEFAULTS
+from hf_emonavi.recipes.records import record_of
 from hf_emonavi.recipes.schedule import rows_per_step
 
 logger = logging.getLogger(__name__)
 
+OPTION_KEYS = ("dtype", "blocks", "shard", "load_in_4bit", *LORA_DEFAULTS)
 # The arguments that a checkpoint would silently override, or that move the place in the data.
 TRAINING_KEYS = (
     "optim",
@@ -37,23 +41,41 @@ TRAINING_KEYS = (
 GIVEN_KEYS = ("learning_rate", "lr_scheduler_type")
 
 
-def describe(
-    recipe: str, base: BaseModel, train: Source, held_out: Source | None, args: TrainingArguments, given: dict[str, Any]
-) -> dict[str, Any]:
-    """All that must stay the same for a run to be continued. It holds no local path."""
-    options = dataclasses.asdict(base.options)
-    identity = {
-        "the recipe": recipe,
-        "the model": base.identity(),
-        "the tokenizer or its chat template": tokenizer_digest(base.tokenizer),
-        "the training data": train.identity(),
-        "the held-out data": held_out.identity() if held_out else "taken from the training data",
-        "--max_length": base.max_length(),
-        **{f"--{key}": value for key, value in options.items() if key == "dtype" or key.startswith("lora_")},
-        **{f"--{key}": getattr(args, key) for key in TRAINING_KEYS},
-        **{f"--{key}": given.get(key) for key in GIVEN_KEYS},
+def new_record(job: Job) -> dict[str, Any]:
+    """What is stored with a run and each of its checkpoints. It holds no local path."""
+    model = job.base.identity()
+    parent = record_of(job.parent(), standalone=True)
+    if (job.options.adapter or job.stage.under) and parent.get("base") not in (None, model):
+        raise UserError(f"The adapter {job.parent()} is for another model: {parent['base']}, and this is {model}.")
+    return {
+        "identity": json.loads(json.dumps(_identity(job, model))),
+        "engine": engine(job.args),
+        "batch": batch_layout(job.args),
+        "base": model,
+        "origin": parent.get("origin") or model,  # The model at the start of all stages and merges.
+        "chat": job.train.kind() == "chat",
+        "labels": job.corpus.labels,
+        "stages": job.stage.names,
+        "history": parent.get("history", []),
     }
-    return dict(json.loads(json.dumps(identity)))
+
+
+def _identity(job: Job, model: str) -> dict[str, Any]:
+    """All that must stay the same for a run to be continued."""
+    options = dataclasses.asdict(job.options)
+    return {
+        "the recipe": job.recipe,
+        "the model": model,
+        "the adapter": job.options.adapter and folder_digest(Path(job.options.adapter)),
+        "the tokenizer or its chat template": tokenizer_digest(job.base.tokenizer),
+        "the training data": job.train.identity(),
+        "the held-out data": job.held_out.identity() if job.held_out else "taken from the training data",
+        "--max_length": job.base.max_length(),
+        **{f"--{key}": options[key] for key in OPTION_KEYS if key in options},
+        **{f"--{key}": getattr(job.args, key) for key in TRAINING_KEYS},
+        **{f"--{key}": job.given.get(key) for key in GIVEN_KEYS},
+        **job.stage.identity,
+    }
 
 
 def engine(args: TrainingArguments) -> str:

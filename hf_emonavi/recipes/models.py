@@ -1,21 +1,25 @@
-"""Load the base model's configuration, tokenizer and weights, and add the adapter."""
+"""The base model: its configuration and tokenizer first, and its weights only when all else has been checked."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, TrainingArguments
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
-from transformers.pytorch_utils import Conv1D
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto import modeling_auto as auto
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_emonavi.data.digests import digest_files
 from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes.options import LoraOptions, Options
+from hf_emonavi.recipes.options import Options
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -25,78 +29,95 @@ def loading(name: str) -> Iterator[None]:
     """Report a model that cannot be found or read as the user's to fix."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load the model {name!r}: {error}") from None
 
 
-class BaseModel:
-    """The model to fine-tune. Creating it fetches the configuration and tokenizer, but no weights."""
+def locate(name: str) -> str:
+    """A folder's absolute path, so that an adapter finds its base from anywhere; a Hub name as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else name
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        name = os.path.expanduser(options.model_name_or_path)
-        self.is_local = os.path.isdir(name)
-        # An adapter stores this name, and must find its base from any working directory.
-        self.name = os.path.abspath(name) if self.is_local else name
-        if self.is_local and not Path(name, CONFIG_NAME).is_file():
-            raise UserError(f"{name} is not a whole model: it has no {CONFIG_NAME}.")
-        with loading(name):
-            self.config = AutoConfig.from_pretrained(self.name, revision=options.model_revision)
-            _require_causal(self.config, name)
+
+def folder_digest(folder: Path) -> str:
+    """Names a model's or an adapter's folder by its content, so that it may move."""
+    patterns = (CONFIG_NAME, "*.safetensors", "*_model*.bin")
+    return digest_files(path for pattern in patterns for path in sorted(folder.glob(pattern)))
+
+
+def load_weights(name: str, revision: str | None, labels: Sequence[str], **settings: Any) -> tuple[Any, set[str]]:
+    """A causal model, or a classifier if there are labels, and the names of the tensors that were drawn at random."""
+    if labels:
+        settings |= {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {label: number for number, label in enumerate(labels)},
+            "problem_type": "single_label_classification",
+            "ignore_mismatched_sizes": True,
+        }
+    kind = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
+    with loading(name):
+        model, info = kind.from_pretrained(name, revision=revision, output_loading_info=True, **settings)
+    return model, {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+
+
+class BaseModel:
+    """The model that the options name. `weights` is the folder of a later stage of it, to be used in its place."""
+
+    def __init__(self, options: Options, classify: bool, weights: Path | None = None) -> None:
+        self.origin = locate(options.model_name_or_path)
+        self.name = str(weights.absolute()) if weights else self.origin
+        self.revision = None if weights else options.model_revision
+        self.is_local = os.path.isdir(self.name)
+        self._max_length = options.max_length
+        if self.is_local and not Path(self.name, CONFIG_NAME).is_file():
+            raise UserError(f"{self.name} has no {CONFIG_NAME}. If it is an adapter, give it as --adapter.")
+        with loading(self.origin):
+            self.config = AutoConfig.from_pretrained(self.name, revision=self.revision)
+            _check_kind(self.config, self.origin, classify)
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.name, revision=options.model_revision
+                self.origin, revision=options.model_revision
             )
-        if not self.tokenizer.is_fast or self.tokenizer.eos_token is None or not self.tokenizer.tokenize("a"):
-            raise UserError(f"{name} needs a tokenizer that the tokenizers library can load, with an EOS token.")
+        if not self.tokenizer.is_fast or not self.tokenizer.tokenize("a"):
+            raise UserError(f"{self.origin} has no tokenizer that the tokenizers library can load.")
+        if classify and self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        if (self.tokenizer.pad_token if classify else self.tokenizer.eos_token) is None:
+            raise UserError(f"The tokenizer of {self.origin} has no EOS token.")
+
+    def pad_token_id(self) -> int:
+        tokenizer = self.tokenizer
+        return int(tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
+
+    def block_count(self) -> int:
+        return int(getattr(self.config.get_text_config(), "num_hidden_layers", 0))
 
     def max_length(self) -> int:
         """The length limit for examples."""
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        wanted = self.options.max_length
-        if wanted is None:
-            return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
-        if limit and wanted > limit:
-            raise UserError(f"--max_length {wanted} is above the model's limit of {limit} tokens.")
-        return wanted
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        if limit - 2 == self.tokenizer.model_max_length:  # RoBERTa's first two positions are not for tokens.
+            limit -= 2
+        if self._max_length is None:
+            return min(DEFAULT_MAX_LENGTH, limit) if limit > 0 else DEFAULT_MAX_LENGTH
+        if 0 < limit < self._max_length:
+            raise UserError(f"--max_length {self._max_length} is above the model's limit of {limit} tokens.")
+        return self._max_length
 
     def identity(self) -> str:
-        """Names the weights: a Hub model by its commit, and a folder by its content, so that it may move."""
+        """Names the weights: a Hub model by its commit, and a folder by its content."""
         if self.is_local:
-            patterns = (CONFIG_NAME, "*.safetensors", "pytorch_model*.bin")
-            return digest_files(path for pattern in patterns for path in sorted(Path(self.name).glob(pattern)))
+            return folder_digest(Path(self.name))
         with loading(self.name):
-            config_file = cached_file(self.name, CONFIG_NAME, revision=self.options.model_revision)
+            config_file = cached_file(self.name, CONFIG_NAME, revision=self.revision)
         return f"{self.name} at revision {Path(config_file).parent.name}"
 
-    def load(self, args: TrainingArguments) -> Any:
-        """The model to train: with a fresh adapter for LoRA, and whole otherwise."""
-        options = self.options
-        dtype = options.dtype
-        if dtype == "auto":
-            dtype = "bfloat16" if isinstance(options, LoraOptions) and args.mixed_precision == "bf16" else "float32"
-        with loading(self.name):
-            model = AutoModelForCausalLM.from_pretrained(
-                self.name, revision=options.model_revision, dtype=getattr(torch, dtype)
-            )
-        if not isinstance(options, LoraOptions):
-            return model
-        targets = options.lora_target_modules
-        config = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=options.lora_r,
-            lora_alpha=options.lora_alpha,
-            lora_dropout=options.lora_dropout,
-            target_modules="all-linear" if targets == ["all-linear"] else targets,
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        )
-        try:
-            return get_peft_model(model, config, revision=options.model_revision)
-        except ValueError as error:
-            raise UserError(f"Cannot adapt --lora_target_modules {' '.join(targets)}: {error}") from None
 
-
-def _require_causal(config: Any, name: str) -> None:
+def _check_kind(config: Any, name: str, classify: bool) -> None:
     # An encoder such as BERT loads as a causal model too, and would then see the tokens it is to predict.
-    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or encoder:
-        raise UserError(f"{name} is a {config.model_type} model. The recipes train causal language models only.")
+    encoder = type(config) in auto.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if classify and type(config) not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise UserError(f"{name} is a {config.model_type} model, of which Transformers has no classifier.")
+    if not classify and (type(config) not in auto.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or encoder):
+        raise UserError(
+            f"{name} is a {config.model_type} model. On chats and texts, the recipes train causal language models "
+            "only. To classify, name the labels with --label_column."
+        )

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,16 @@ import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_emonavi.data.errors import UserError
+from hf_emonavi.data.files import read_separator
+from hf_emonavi.data.layouts import Columns
 
 CHANGED_DEFAULTS = {"optim": "emonavi", "logging_steps": 10, "save_steps": 100, "save_total_limit": 2}
+LORA_DEFAULTS: dict[str, Any] = {
+    "lora_r": 16,
+    "lora_alpha": 32.0,
+    "lora_dropout": 0.0,
+    "lora_target_modules": ["all-linear"],
+}
 HELP = {
     "learning_rate": "Leave it out, and EmoNAVI finds the rate and uses no schedule. If you set it, it is a real rate, "
     "not a multiplier: EmoNAVI applies it times your schedule and its gain (0.05 to 1). The log shows the result as "
@@ -31,16 +40,18 @@ def _option(default: Any, description: str) -> Any:
 
 @dataclass
 class Options:
-    """What both recipes take besides `TrainingArguments`."""
+    """What all recipes take besides `TrainingArguments`."""
 
     _argument_group_name = "model and data"
 
-    model_name_or_path: str = _option("", "A causal language model: a Hub name or a folder. Required.")
+    model_name_or_path: str = _option("", "The model: a Hub name or a folder. Required, unless --adapter names it.")
     model_revision: str | None = _option(None, "A branch, tag or commit of a Hub model.")
+    adapter: str | None = _option(None, "The folder of a LoRA adapter to go on from. `full` folds it into the model.")
+    blocks: str = _option("all", "The blocks to train: 'all', 'top N', or a range from 0 such as '2-5'.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _option(
         "auto", "The type of the model's weights. auto is float32, or bfloat16 for LoRA's frozen base under --bf16."
     )
-    train_file: str | None = _option(None, "A .jsonl, .json, .csv, .tsv or .txt file.")
+    train_file: str | None = _option(None, "A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a saved dataset.")
     eval_file: str | None = _option(None, "Held-out rows. Without any, some training rows are held out.")
     dataset_name: str | None = _option(None, "A Hub dataset, in place of --train_file.")
     dataset_config: str | None = _option(None, "The dataset's configuration.")
@@ -48,50 +59,63 @@ class Options:
     dataset_eval_split: str | None = _option(None, "Its held-out split; 'validation', if it has one.")
     prompt_column: str | None = _option(None, "The column of prompts, unless it has a usual name.")
     response_column: str | None = _option(None, "The column of responses, unless it has a usual name.")
-    text_column: str | None = _option(None, "A column of plain text, all of which is learned.")
+    text_column: str | None = _option(None, "A column of text: all of it is learned, unless there is a label.")
+    label_column: str | None = _option(None, "The column of class names, to train a classifier.")
+    shard: str | None = _option(None, "'I/N' trains on the I-th of N parts of the data, from 1, for a later merge.")
     separator: str | None = _option(None, "A table's separator, one character or 'tab', if the header hides it.")
     max_length: int | None = _option(None, "The most tokens in an example: 1024, or the model's limit if lower.")
     overwrite_output_dir: bool = _option(False, "Delete the run in --output_dir and start afresh.")
 
     def __post_init__(self) -> None:
-        if not self.model_name_or_path:
+        if not self.model_name_or_path and not self.adapter:
             raise UserError("Name the model with --model_name_or_path.")
         if (self.train_file is None) == (self.dataset_name is None):
             raise UserError("Name the training data with either --train_file or --dataset_name.")
-        if self.text_column is not None and (self.prompt_column, self.response_column) != (None, None):
-            raise UserError("Give either --text_column, or --prompt_column and --response_column.")
-        if self.prompt_column is not None and self.prompt_column == self.response_column:
-            raise UserError(f"--prompt_column and --response_column both name {self.prompt_column!r}.")
-        if self.separator in ("tab", "\\t"):
-            self.separator = "\t"
-        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
-            raise UserError(f"--separator must be one character or 'tab', and no quote; got {self.separator!r}.")
+        self.separator = read_separator(self.separator)
         require_at_least(2, max_length=self.max_length)
+
+    def columns(self) -> Columns:
+        return Columns(self.prompt_column, self.response_column, self.text_column, self.label_column)
+
+    def shard_of(self) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "1/1")
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise UserError(f"--shard must be I/N with I from 1 to N, such as 1/2; got {self.shard!r}.")
+        return int(match[1]), int(match[2])
 
 
 @dataclass
 class LoraOptions(Options):
-    """The LoRA recipe's further settings."""
+    """The LoRA recipe's further settings. Those left out are --adapter's, or else the defaults."""
 
-    lora_r: int = _option(16, "The adapter's rank.")
-    lora_alpha: float | None = _option(None, "The adapter's scale is alpha / r. The default is twice the rank.")
-    lora_dropout: float = _option(0.0, "Dropout on the adapter's input.")
-    lora_target_modules: list[str] = field(
-        default_factory=lambda: ["all-linear"], metadata={"help": "The names of the layers to adapt."}
+    lora_r: int | None = _option(None, "The adapter's rank. (default: 16)")
+    lora_alpha: float | None = _option(None, "The adapter's scale is alpha / r. (default: twice the rank)")
+    lora_dropout: float | None = _option(None, "Dropout on the adapter's input. (default: 0)")
+    lora_target_modules: list[str] | None = field(
+        default=None, metadata={"help": "The names of the layers to adapt. (default: all-linear)"}
     )
+    load_in_4bit: bool = _option(False, "Keep the frozen base in 4 bits. Needs the 4bit extra.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, lora_r=self.lora_r)
-        if self.lora_alpha is None:
-            self.lora_alpha = 2.0 * self.lora_r
-        if not self.lora_alpha > 0:
+        if self.lora_alpha is not None and not self.lora_alpha > 0:
             raise UserError(f"--lora_alpha must be above 0; got {self.lora_alpha}.")
-        if not 0 <= self.lora_dropout < 1:
+        if not 0 <= (self.lora_dropout or 0) < 1:
             raise UserError(f"--lora_dropout must be at least 0 and below 1; got {self.lora_dropout}.")
 
 
-RECIPES: dict[str, type[Options]] = {"lora": LoraOptions, "full": Options}
+@dataclass
+class LayeredOptions(LoraOptions):
+    """What a stage of the layered recipe takes besides. `layered.py` turns each into one of the other two."""
+
+    method: Literal["lora", "continue", "full"] = _option(
+        "lora", "What a stage trains: a new adapter over the earlier ones, what the last stage did, or whole weights."
+    )
+    replay: float = _option(0.25, "Examples of earlier stages to mix in, for each new example.")
+
+
+RECIPES: dict[str, type[Options]] = {"lora": LoraOptions, "full": Options, "layered": LayeredOptions}
 
 
 def require_at_least(lowest: float, **values: float | None) -> None:
@@ -106,8 +130,44 @@ class _Parser(HfArgumentParser):
         raise UserError(message)
 
 
-def parse(recipe: str, argv: Sequence[str]) -> tuple[Options, dict[str, Any]]:
-    """The recipe's options, and those `TrainingArguments` that the user gave. Flags win over the YAML file."""
+def parse(recipe: str, argv: Sequence[str]) -> dict[str, Any]:
+    """The values that the user gave, and no defaults. Flags win over the YAML file."""
+    parser = _parser(recipe)
+    flags, path = _flags(parser, argv)
+    return _overridden(_values(parser, *_read_config(path), str(path)) if path else {}, flags)
+
+
+def parse_stages(argv: Sequence[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The values that all stages share, and each stage's own with its name. Flags win over both."""
+    parser = _parser("layered")
+    flags, path = _flags(parser, argv)
+    values, as_typed = _read_config(path) if path else ({}, {})
+    listed = values.pop("stages", None)
+    shared = _overridden(_values(parser, values, as_typed, str(path)), flags)
+    if not listed or not isinstance(listed, list):
+        raise UserError("The layered recipe needs a --config file with a list under 'stages:'.")
+    stages = []
+    for number, (stage, typed) in enumerate(zip(listed, as_typed["stages"], strict=True), 1):
+        if not isinstance(stage, dict) or not isinstance(typed.get("name"), str):
+            raise UserError(f"{path}: stage {number} needs a name, as in '- name: first'.")
+        del stage["name"]
+        own = _overridden(_values(parser, stage, typed, f"{path}, stage {typed['name']!r}"), flags)
+        stages.append({key: value for key, value in own.items() if key not in flags} | {"name": typed["name"]})
+    return shared, stages
+
+
+def split(recipe: str, values: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The recipe's options, and the rest, which are `TrainingArguments`."""
+    own = {entry.name for entry in dataclasses.fields(RECIPES[recipe])}
+    options = RECIPES[recipe](**{key: value for key, value in values.items() if key in own})
+    return options, {key: value for key, value in values.items() if key not in own}
+
+
+def default_output_dir(recipe: str) -> str:
+    return f"runs/{recipe}"
+
+
+def _parser(recipe: str) -> _Parser:
     parser = _Parser(
         (RECIPES[recipe], TrainingArguments), prog=f"emonavi {recipe}", usage="%(prog)s [flags]", allow_abbrev=False
     )
@@ -120,24 +180,27 @@ def parse(recipe: str, argv: Sequence[str]) -> tuple[Options, dict[str, Any]]:
             action.help = HELP[action.dest]
         elif action.help and default not in (None, "", argparse.SUPPRESS):
             action.help += f" (default: {default})"
+    return parser
 
-    flags, unknown = parser.parse_known_args(argv)
-    keys = {action.dest for action in parser._actions} - {"help"}
+
+def _keys(parser: _Parser) -> set[str]:
+    return {action.dest for action in parser._actions} - {"help", "config"}
+
+
+def _flags(parser: _Parser, argv: Sequence[str]) -> tuple[dict[str, Any], Path | None]:
+    known, unknown = parser.parse_known_args(argv)
     if unknown:
         name = unknown[0].partition("=")[0]
-        raise UserError(f"Unknown argument {name}.{_suggestion(name.lstrip('-'), keys, '--')}")
-    given = vars(flags)
-    if path := given.pop("config", None):
-        given = {**_read_config(Path(path), parser, keys - {"config"}), **given}
-        if "num_train_epochs" in flags and "max_steps" not in flags:
-            given.pop("max_steps", None)  # Trainer would let the file's steps win over the flag's epochs.
-    own = {entry.name for entry in dataclasses.fields(RECIPES[recipe])}
-    options = RECIPES[recipe](**{key: value for key, value in given.items() if key in own})
-    return options, {key: value for key, value in given.items() if key not in own}
+        raise UserError(f"Unknown argument {name}.{_suggestion(name.lstrip('-'), {*_keys(parser), 'config'}, '--')}")
+    flags = vars(known)
+    return flags, Path(flags.pop("config")) if "config" in flags else None
 
 
-def default_output_dir(recipe: str) -> str:
-    return f"runs/{recipe}"
+def _overridden(values: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag also replaces the file's other way to say the same, which would otherwise win or clash."""
+    rivals = {"num_train_epochs": "max_steps", "train_file": "dataset_name", "dataset_name": "train_file"}
+    beaten = [rival for key, rival in rivals.items() if key in flags]
+    return {key: value for key, value in values.items() if key not in beaten} | flags
 
 
 def _suggestion(name: str, keys: Iterable[str], prefix: str = "") -> str:
@@ -145,8 +208,8 @@ def _suggestion(name: str, keys: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
-def _read_config(path: Path, parser: _Parser, keys: set[str]) -> dict[str, Any]:
-    """Pass the file's values through the flags' parser, as typed: YAML would read `no` as False and 007 as 7."""
+def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file's values as YAML reads them, and as typed: YAML would read `no` as False and 007 as 7."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         values, as_typed = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
@@ -154,18 +217,24 @@ def _read_config(path: Path, parser: _Parser, keys: set[str]) -> dict[str, Any]:
         raise UserError(f"Cannot read --config {path}: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path}: expected lines of the form 'key: value'.")
+    return values, as_typed
+
+
+def _values(parser: _Parser, values: dict[str, Any], as_typed: dict[str, Any], where: str) -> dict[str, Any]:
+    """Pass a file's values through the flags' parser."""
     given: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in keys:
-            raise UserError(f"{path}: unknown key {key!r}.{_suggestion(str(key), keys)}")
+        if key not in _keys(parser):
+            raise UserError(f"{where}: unknown key {key!r}.{_suggestion(str(key), _keys(parser))}")
         if value is None:
             continue
+        typed = as_typed.get(key, value)  # A key that YAML's << brought in is not among those typed here.
         if isinstance(value, list):
-            words = [f"--{key}", *map(str, as_typed[key])]
+            words = [f"--{key}", *map(str, typed)]
         else:
-            words = [f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else as_typed[key]}"]
+            words = [f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else typed}"]
         try:
             given |= vars(parser.parse_args(words))
         except UserError as error:
-            raise UserError(f"{path}: key {key!r}: {error}") from None
+            raise UserError(f"{where}: key {key!r}: {error}") from None
     return given

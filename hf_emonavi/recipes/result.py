@@ -7,37 +7,66 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from hf_emonavi.recipes.card import render_card
-from hf_emonavi.recipes.corpus import Corpus
-from hf_emonavi.recipes.folder import RESULTS
-from hf_emonavi.recipes.models import BaseModel
+from hf_emonavi.recipes import adapters, card, moments, report
+from hf_emonavi.recipes.job import Job
+from hf_emonavi.recipes.options import LoraOptions
 from hf_emonavi.recipes.ranks import on_first
+from hf_emonavi.recipes.records import LABELS, RESULTS
 from hf_emonavi.recipes.schedule import Schedule, by_length
-from hf_emonavi.recipes.trainer import RecipeTrainer
+from hf_emonavi.recipes.trainer import RecipeTrainer, writing
 from hf_emonavi.trainer import card_section
 
 logger = logging.getLogger(__name__)
 
 
 def stage_result(
-    trainer: RecipeTrainer, metrics: dict[str, float], base: BaseModel, corpus: Corpus, schedule: Schedule, path: Path
-) -> dict[str, Any]:
-    """Write the model, tokenizer, state, results and card into `path`, and return the results."""
-    state = trainer.state
-    # Read before the last evaluation, which the stop rule would take for part of the run.
-    reason = _why_it_ended(trainer, schedule)
-    section = card_section(trainer)
-    step = state.best_global_step if schedule.keep_best and state.best_global_step else state.global_step
+    trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedule: Schedule, record: dict[str, Any], path: Path
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Write all of the result into `path`. Returns the results, and the record with this run in its history."""
+    section = card_section(trainer)  # Before the last evaluation, which the stop rule takes for part of the run.
+    results = _measure(trainer, metrics, job, schedule)
+    record = record | {"history": [*record["history"], _history_line(job, results)]}
 
-    known = {entry["step"]: entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}
-    if known.keys() >= {0, step} and known[0] < known[step]:
-        logger.warning("Training did not help: the held-out loss went from %.4f to %.4f.", known[0], known[step])
+    def write_the_rest() -> None:
+        (path / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # A pickle, with local paths in it.
+        if job.stage.under:
+            new = adapters.read(path)
+            layers = adapters.add([adapters.read(job.stage.under), new], [1, 1])
+            adapters.write(adapters.Adapter(new.config, layers, new.whole), path)
+        if job.corpus.labels:
+            _write_json(path / LABELS, job.corpus.labels)
+        _write_json(path / RESULTS, results)
+        trainer.state.save_to_json(str(path / TRAINER_STATE_NAME))
+        (path / "README.md").write_text(card.run_card(job, results, record, section), encoding="utf-8")
+        folder = path.parent.absolute()
+        stages = [(name, folder.parent / name) for name in job.stage.names[:-1]] + [(folder.name, path)]
+        report.write([report.Run(folder.name, stages)], path / report.FILE)
+
+    with writing(path):
+        trainer.save_result(path)
+        if job.stage.names:
+            moments.save(trainer, path)
+        on_first(write_the_rest)
+    return results, record
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def _measure(trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedule: Schedule) -> dict[str, Any]:
+    state, corpus = trainer.state, job.corpus
+    reason = _why_it_ended(trainer, schedule)
+    step = state.best_global_step if schedule.keep_best and state.best_global_step else state.global_step
+    known = {entry["step"]: entry for entry in state.log_history if "eval_loss" in entry}
+    if known.keys() >= {0, step} and (before := known[0]["eval_loss"]) < (after := known[step]["eval_loss"]):
+        logger.warning("Training did not help: the held-out loss went from %.4f to %.4f.", before, after)
     if step in known and step > trainer.first_step and len(schedule.watched) == len(corpus.held_out):
-        loss = known[step]
+        scores = known[step]
     else:
-        loss = trainer.evaluate(by_length(corpus.held_out))["eval_loss"]
+        scores = trainer.evaluate(by_length(corpus.held_out))
     results = {
-        "eval_loss": loss,
+        **{key: scores[key] for key in ("eval_loss", "eval_accuracy") if key in scores},
         "steps": state.global_step,
         "epoch": state.epoch,
         "result_step": step,
@@ -47,16 +76,10 @@ def stage_result(
     }
     if state.global_step > trainer.first_step:  # A command that only finishes writing has trained on nothing.
         results |= {key: metrics[key] for key in ("train_loss", "train_runtime")}
-
-    trainer.save_result(path)
-
-    def write_the_rest() -> None:
-        (path / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # A pickle, with local paths in it.
-        state.save_to_json(str(path / TRAINER_STATE_NAME))
-        (path / RESULTS).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-        (path / "README.md").write_text(render_card(base, trainer.args, results, section), encoding="utf-8")
-
-    on_first(write_the_rest)
+    if earlier := job.stage.held_out:
+        results["earlier_stages"] = {
+            name: trainer.predict(by_length(examples)).metrics["test_loss"] for name, examples in earlier.items()
+        }
     return results
 
 
@@ -67,3 +90,17 @@ def _why_it_ended(trainer: RecipeTrainer, schedule: Schedule) -> str:
     if schedule.open_ended:
         return f"Stopped at step {step}, the ceiling of {trainer.args.num_train_epochs:g} epochs."
     return f"Stopped at step {step}, the length that was asked for."
+
+
+def _history_line(job: Job, results: dict[str, Any]) -> str:
+    options = job.options
+    trained = "the weights"
+    if isinstance(options, LoraOptions):
+        trained = "the same adapter" if options.adapter else f"a new adapter of rank {options.lora_r}"
+    blocks = "" if options.blocks == "all" else f" (blocks: {options.blocks})"
+    shard = f" (shard {options.shard})" if options.shard else ""
+    return (
+        f"{'Stage' if job.stage.names else 'Run'} {card.last_part(job.args.output_dir)} trained {trained}{blocks} on "
+        f"{card.data_name(job)}{shard} for {results['result_step']} steps, to a held-out loss of "
+        f"{results['eval_loss']:.4f}."
+    )

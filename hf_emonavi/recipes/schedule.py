@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from numpy.typing import NDArray
 from transformers import TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from hf_emonavi.data.split import FEWEST
-from hf_emonavi.data.tokens import take
+from hf_emonavi.data.tokens import column, take
 from hf_emonavi.recipes.corpus import Corpus
 from hf_emonavi.trainer import is_emonavi, resolve
 from hf_emonavi.trainer.settings import parse_optim_args
@@ -42,16 +43,16 @@ def rows_per_step(args: TrainingArguments) -> int:
     return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size)
 
 
-def evaluation_interval(train_lengths: list[int], watched_lengths: list[int], batch_rows: int) -> int:
+def evaluation_interval(train_lengths: NDArray[Any], watched_lengths: NDArray[Any], batch_rows: int) -> int:
     """Steps between evaluations. It counts tokens and batches, never seconds, so that a resumed run keeps it."""
-    by_tokens = sum(watched_lengths) / (batch_rows * sum(train_lengths) / len(train_lengths))
+    by_tokens = watched_lengths.sum() / (batch_rows * train_lengths.mean())
     by_batches = math.ceil(len(watched_lengths) / batch_rows)
     return max(MIN_EVAL_STEPS, math.ceil(TRAINING_PER_EVALUATION * max(by_tokens, by_batches)))
 
 
 def by_length(examples: Dataset) -> Dataset:
     """Longest first, so that evaluation pads little."""
-    return take(examples, np.argsort(-np.array(examples["length"][:]), kind="stable"))
+    return take(examples, np.argsort(-column(examples, "length"), kind="stable"))
 
 
 def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus, batch_rows: int) -> Schedule:
@@ -81,7 +82,7 @@ def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus
         args.eval_steps = None
     elif args.eval_steps is None:
         watched = _sample(corpus)
-        args.eval_steps = evaluation_interval(corpus.train["length"][:], watched["length"][:], batch_rows)
+        args.eval_steps = evaluation_interval(column(corpus.train, "length"), column(watched, "length"), batch_rows)
     if args.eval_steps is not None:
         args.eval_strategy = IntervalStrategy.STEPS
         args.eval_steps = _steps(args.eval_steps, max_steps)

@@ -34,12 +34,15 @@ def read_record(path: Path) -> dict[str, Any] | None:
     """The record, or None if it is absent or damaged. A newer format is refused."""
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-        newer = record["format_version"] > FORMAT_VERSION
+        refuse_newer(path, record["format_version"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    if newer:
-        raise UserError(
-            f"{path} has format version {record['format_version']}, and this hf-emonavi reads up to "
-            f"version {FORMAT_VERSION}. Upgrade hf-emonavi."
-        )
     return dict(record)
+
+
+def refuse_newer(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this hf-emonavi reads up to version {FORMAT_VERSION}. "
+            "Upgrade hf-emonavi."
+        )

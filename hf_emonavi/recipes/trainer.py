@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch.nn import functional
-from transformers import EvalPrediction, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi import EmoNaviTrainer
+from hf_emonavi.data.batches import Collator, split_batch
 from hf_emonavi.data.errors import UserError
-from hf_emonavi.data.tokens import IGNORED
-from hf_emonavi.recipes import checkpoints
+from hf_emonavi.recipes import checkpoints, losses, moments
 from hf_emonavi.recipes.checkpoints import Checkpoint
+from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.schedule import Schedule
 from hf_emonavi.recipes.signals import StopRequest
@@ -25,27 +25,14 @@ from hf_emonavi.trainer import find_optimizer
 
 logger = logging.getLogger(__name__)
 
-
-def token_losses(logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
-    """The loss of predicting each next label, by row; 0 where there is none."""
-    targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    losses = functional.cross_entropy(
-        logits.float().flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing
-    )
-    return losses.view_as(targets)
-
-
-def _share_of_step_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any, smoothing: float) -> torch.Tensor:
-    """Divides by the tokens of the whole step, which some models' own losses do not."""
-    return token_losses(outputs.logits, labels, smoothing).sum() / num_items_in_batch
-
-
-def _mean_token_loss(rows: EvalPrediction) -> dict[str, float]:
-    return {"loss": float(rows.predictions.sum(dtype="float64") / rows.label_ids.sum())}
+# On a CPU, a pass through the model has a fixed cost of about this many tokens: reading the weights, and Python.
+CPU_PASS_TOKENS = 64
+# A model with fewer weights spends its time in Python, however many tokens are padding.
+SMALLEST_SPLIT_MODEL = 10_000_000
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError.
@@ -58,26 +45,45 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 class RecipeTrainer(Trainer):
-    """For any optimizer. `run` is stored with each checkpoint; `start` is the checkpoint to continue from."""
+    """For any optimizer. `record` is stored with each checkpoint; `start` is the checkpoint to continue from."""
 
     def __init__(
-        self, *, args: TrainingArguments, schedule: Schedule, run: dict[str, Any], start: Checkpoint | None, **rest: Any
+        self, *, model: Any, job: Job, schedule: Schedule, record: dict[str, Any], start: Checkpoint | None
     ) -> None:
+        args = job.args
         # Trainer would delete older checkpoints before this one is sealed, and count broken ones among those it keeps.
         self._keep, args.save_total_limit = args.save_total_limit, None
-        loss = functools.partial(_share_of_step_loss, smoothing=args.label_smoothing_factor)
-        super().__init__(args=args, compute_loss_func=loss, compute_metrics=_mean_token_loss, **rest)
-        self._schedule, self._run, self._start = schedule, run, start
-        self.first_step = self._saved_step = start.step if start else 0
         args.eval_on_start = args.eval_on_start and start is None
+        super().__init__(
+            model=model,
+            args=args,
+            train_dataset=job.corpus.train,
+            eval_dataset=schedule.watched,
+            processing_class=job.base.tokenizer,
+            data_collator=Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels)),
+            compute_loss_func=functools.partial(losses.share_of_step, smoothing=args.label_smoothing_factor),
+            compute_metrics=losses.mean_scores,
+        )
+        self._loss_shifts_labels = False  # Trainer is to count every label: a row's first token never has one.
+        self._schedule, self._record, self._start, self._moments = schedule, record, start, job.stage.moments
         self._folder = Path(args.output_dir)
+        self._head = None if args.torch_compile else model.get_output_embeddings()
+        alone_on_cpu = args.device.type == "cpu" and args.world_size == 1 and not self.is_deepspeed_enabled
+        self._splits = alone_on_cpu and not args.torch_compile and model.num_parameters() >= SMALLEST_SPLIT_MODEL
+        self.first_step = self._saved_step = start.step if start else 0
 
     def train_until_stopped(self, request: StopRequest, begin: Callable[[], None]) -> dict[str, float]:
         """Train, and return Trainer's metrics. Raises `Interrupted` once a requested stop is saved.
 
         The first process calls `begin` when the engine has accepted its settings, before anything is written.
         """
-        self._flow = _Flow(request, begin, self._start, self._folder, len(self._schedule.watched))
+
+        def on_train_begin() -> None:
+            on_first(begin)
+            if self._moments and self._start is None:
+                moments.restore(self, self._moments)
+
+        self._flow = _Flow(request, on_train_begin, self._start, self._folder, len(self._schedule.watched))
         self.add_callback(self._flow)
         try:
             return dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
@@ -95,13 +101,22 @@ class RecipeTrainer(Trainer):
         """Save whole weights, however the engine shards its checkpoints."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-        with _writing(path):
-            self.save_model(str(path))
+        self.save_model(str(path))
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Leave no epoch to run if the checkpoint is the run's last: Trainer would take one more step."""
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
         return (0 if self.first_step >= self._schedule.max_steps else epochs, *rest)
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        """Accumulate over rows of like length, where that spares more padding than the further passes cost."""
+        step = super().training_step
+        parts = split_batch(inputs, CPU_PASS_TOKENS) if self._splits else [inputs]
+        return torch.stack([step(model, part, num_items_in_batch) for part in parts]).sum()
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with losses.supervised_logits_only(self._head, inputs["labels"]):
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         # Starting a DataLoader draws a random number, which would change the dropout of every later step.
@@ -109,23 +124,22 @@ class RecipeTrainer(Trainer):
             return dict(super().evaluate(*args, **kwargs))
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Any, ...]:
-        """Each row's summed loss and token count. Trainer's mean of batch means would depend on the batch size."""
+        """Sums and counts by row. Trainer's mean of batch means would depend on the batch size."""
         inputs = self._prepare_inputs(inputs)
         labels = inputs.pop("labels")
-        with torch.no_grad(), self.compute_loss_context_manager():
-            losses = token_losses(model(**inputs).logits, labels)
-        return None, losses.sum(1), (labels != IGNORED).sum(1)
+        with torch.no_grad(), self.compute_loss_context_manager(), losses.supervised_logits_only(self._head, labels):
+            return None, *losses.row_scores(model(**inputs).logits, labels)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step
         if step == self._saved_step:  # Writing it again would leave no whole copy meanwhile.
             return
         path = checkpoints.checkpoint_path(self._folder, step)
-        with _writing(path):
+        with writing(path):
             on_first(lambda: checkpoints.remove(path))
             super()._save_checkpoint(*args, **kwargs)
             progress = {"step": step, "watched": len(self._schedule.watched)}
-            on_first(lambda: checkpoints.seal(path, self._run | progress))
+            on_first(lambda: checkpoints.seal(path, self._record | progress))
         self._saved_step = step
         best = self.state.best_model_checkpoint
         on_first(lambda: checkpoints.prune(self._folder, self._keep, [Path(best)] if best else []))
@@ -158,7 +172,7 @@ class _Flow(TrainerCallback):
         self._same_examples = start is None or start.marker["watched"] == watched
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        on_first(self._begin)
+        self._begin()
         self.begun = True
         state.compute_steps(args, state.max_steps)  # A resumed Trainer would keep the checkpoint's intervals.
         if not self._same_examples:  # Losses on other examples cannot be compared.

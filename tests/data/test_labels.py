@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import processors
 
-from hf_emonavi.data.batches import Collator
+from hf_emonavi.data.batches import Collator, group_by_length
 from hf_emonavi.data.chat import ChatFormat, ensure_template
 from hf_emonavi.data.errors import UserError
-from hf_emonavi.data.rows import Columns
+from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.sources import load_file
 from hf_emonavi.data.split import held_out_size, hold_out
 from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
@@ -111,7 +111,9 @@ def test_eos_keeps_its_label_when_it_is_also_the_pad_token():
     encoding = encoder()
     eos = encoding.tokenizer.eos_token_id
     assert encoding.tokenizer.pad_token_id == eos
-    short, long = (next(encoding.encode({"messages": [], "text": text})) for text in ("red cat", "red cat dog owl"))
+    short, long = (
+        next(encoding.encode({"messages": [], "text": text, "label": ""})) for text in ("red cat", "red cat dog owl")
+    )
     batch = Collator(eos)([short, long])
     assert batch["labels"].tolist() == [
         [IGNORED, short["input_ids"][1], eos, IGNORED, IGNORED],
@@ -135,7 +137,7 @@ def test_cut_rows_are_counted_and_those_without_an_answer_left_out(tmp_path):
     assert examples.dataset["length"][:] == [32, 10]
     assert examples.summary == (
         "5 rows; 1 cut at --max_length 32; 1 left out, as --max_length 32 cuts off the whole response; "
-        "2 left out, as the prompt, response or text is empty"
+        "2 left out, as the prompt, response, text or label is empty"
     )
 
 
@@ -150,7 +152,7 @@ def test_if_no_answer_fits_the_error_names_the_limit_and_one_that_would_do(tmp_p
 @given(st.integers(1, 40), st.integers(2, 12))
 def test_a_long_text_is_split_and_each_token_learned_once(count, max_length):
     text = " ".join(itertools.islice(itertools.cycle(tiny.WORDS), count))
-    pieces = list(Encoder(TURN_TOKENS.tokenizer, max_length).encode({"messages": [], "text": text}))
+    pieces = list(Encoder(TURN_TOKENS.tokenizer, max_length).encode({"messages": [], "text": text, "label": ""}))
     labels = [label for piece in pieces for label in piece["labels"] if label != IGNORED]
     assert TURN_TOKENS.tokenizer.decode([pieces[0]["input_ids"][0], *labels]) == text + "<eos>"
     assert max(piece["length"] for piece in pieces) <= max_length
@@ -166,11 +168,24 @@ def test_prompts_that_differ_in_case_or_spacing_are_one_group():
 @given(st.lists(st.integers(0, 30), max_size=300).filter(lambda groups: len(set(groups)) > 1))
 def test_holding_out_keeps_groups_together_whatever_the_order(groups):
     kept, held = hold_out(groups)
-    assert sorted(kept + held) == list(range(len(groups)))
+    assert sorted([*kept, *held]) == list(range(len(groups)))
     assert 0 < len(held) <= len(kept)
     assert not {groups[at] for at in kept} & {groups[at] for at in held}
     ordered = sorted(groups)
     assert {ordered[at] for at in hold_out(ordered)[1]} == {groups[at] for at in held}
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=5), st.integers(0, 200))
+def test_no_grouping_of_a_batch_costs_less(lengths, pass_cost):
+    def cost(groups):
+        return sum(pass_cost + len(rows) * max(lengths[row] for row in rows) for rows in groups if rows)
+
+    rows = range(len(lengths))
+    groups = group_by_length(lengths, pass_cost)
+    assert sorted(itertools.chain(*groups)) == list(rows)
+    homes = itertools.product(rows, repeat=len(lengths))
+    assert cost(groups) == min(cost([[row for row in rows if home[row] == n] for n in set(home)]) for home in homes)
 
 
 def test_how_much_is_held_out():

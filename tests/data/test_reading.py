@@ -2,14 +2,18 @@ import csv
 import io
 import json
 
+import datasets
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hf_emonavi import cli
+from hf_emonavi.data.arrow import load_splits
 from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import MAX_NESTING, MAX_ROW_CHARS, SEPARATORS, read_records
-from hf_emonavi.data.rows import Columns, to_rows
-from hf_emonavi.data.sources import load_file, load_split, load_splits
+from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.rows import to_rows
+from hf_emonavi.data.sources import load_file, load_split
 
 AWKWARD = [
     ["NA", "007"],
@@ -80,7 +84,9 @@ def test_spaces_after_the_separator_are_layout_if_the_header_has_them(tmp_path):
 
 def test_named_columns_and_separator(tmp_path):
     assert pairs(read(tmp_path / "a.csv", "ref:mr:text\nb:a:c\n", Columns("mr", "ref"), ":")) == [["a", "b"]]
-    assert read(tmp_path / "a.csv", table([["a", "b"]]), Columns(text="response")) == [{"messages": [], "text": "b"}]
+    assert read(tmp_path / "a.csv", table([["a", "b"]]), Columns(text="response")) == [
+        {"messages": [], "text": "b", "label": ""}
+    ]
 
 
 def test_plain_text_is_one_row_per_line(tmp_path):
@@ -89,7 +95,7 @@ def test_plain_text_is_one_row_per_line(tmp_path):
 
 def test_a_chat_is_the_same_in_json_and_in_a_cell_and_ends_with_its_last_reply(tmp_path):
     chat = [{"role": role, "content": role * 2} for role in ("system", "user", "assistant", "user")]
-    expected = [{"messages": chat[:3], "text": ""}]
+    expected = [{"messages": chat[:3], "text": "", "label": ""}]
     assert read(tmp_path / "a.jsonl", json.dumps({"messages": chat})) == expected
     assert read(tmp_path / "a.csv", table([[json.dumps(chat)]], header=["messages"])) == expected
 
@@ -107,11 +113,17 @@ REFUSED = {
     "empty": ("a.jsonl", "\n", "has no rows"),
     "header only": ("a.csv", "prompt,response\n", "has no rows"),
     "other kind": ("a.xlsx", "x", "must end in one of"),
+    "not Parquet": ("a.parquet", "x", "not a readable Parquet file"),
+    "mixed": (
+        "a.jsonl",
+        '{"text": "a"}\n{"text": "b", "label": "c"}',
+        "line 2: its fields 'text', 'label' are another",
+    ),
     "not UTF-8": ("a.csv", "prompt,response\né,b".encode("cp1252"), "not UTF-8"),
     "UTF-16": ("a.csv", "prompt,response\na,b".encode("utf-16"), "not UTF-8"),
     "unknown layout": ("a.csv", "mr;ref\ntext;b\n", "columns are 'mr', 'ref'. Expected 'messages'"),
     "half a layout": ("a.csv", "question,text\na,b\n", "no response column to go with 'question'"),
-    "two prompts": ("a.csv", "instruction,input,output\na,b,c\n", "'instruction', 'input' could each be the prompt"),
+    "two prompts": ("a.csv", "question,prompt,output\na,b,c\n", "'question', 'prompt' could each be the prompt"),
     "repeated column": ("a.csv", "prompt,response,prompt\na,b,c\n", "'prompt' more than once"),
     "extra cell": ("a.csv", "prompt,response\na,b\nc,d,e\n", "line 3: 3 cells"),
     "missing cell": ("a.csv", "prompt,response\na,b\nrest of b\n", "line 3: 1 cells"),
@@ -121,7 +133,7 @@ REFUSED = {
     "missing field": ("a.jsonl", GOOD + '{"prompt": "a"}', "line 2: no field 'response'"),
     "not text": ("a.jsonl", GOOD + '{"prompt": "a", "response": [1]}', "line 2, field 'response': expected text"),
     "surrogate": ("a.jsonl", '{"text": "\\ud800"}', "field 'text': character 1"),
-    "role": ("a.jsonl", '{"messages": [{"role": "gpt", "content": "a"}]}', "message 1: unknown role 'gpt'"),
+    "role": ("a.jsonl", '{"messages": [{"role": "cat", "content": "a"}]}', "message 1: unknown role 'cat'"),
     "tool call": ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "'tool_calls'"),
     "deep": ("a.jsonl", nested(MAX_NESTING + 1), "nested more than 32"),
     "very deep": ("a.jsonl", nested(100_000), "nested more than 32"),
@@ -149,7 +161,54 @@ def test_the_cache_follows_the_content_and_the_columns(tmp_path):
 
 def test_a_dataset_of_tables_keeps_its_cells_as_typed(tmp_path):
     (tmp_path / "train.csv").write_text(table(AWKWARD[:3]))
-    splits = load_splits(str(tmp_path), None)
-    assert pairs(load_split(splits, "train", "name", Columns())) == AWKWARD[:3]
-    with pytest.raises(UserError, match=r"no split 'dev'\. It has train"):
-        load_split(splits, "dev", "name", Columns())
+    assert pairs(load_split(load_splits(str(tmp_path))["train"], "name", Columns())) == AWKWARD[:3]
+
+
+SYSTEM, ASK, REPLY = "Be brief.", "Translate.\n\nchat", "cat"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": SYSTEM, "Instruction": "Translate.", "Input": "chat", "Output": REPLY},
+        {"SYSTEM": SYSTEM, "instruction": ASK, "input": "", "output": REPLY},
+        {"system": SYSTEM, "input": ASK, "output": REPLY},
+        {"system": SYSTEM, "conversations": [{"from": "human", "value": ASK}, {"from": "gpt", "value": REPLY}]},
+    ],
+)
+def test_one_exchange_is_the_same_in_every_layout(tmp_path, record):
+    turns = zip(("system", "user", "assistant"), (SYSTEM, ASK, REPLY), strict=True)
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert read(tmp_path / "a.jsonl", json.dumps(record)) == [{"messages": messages, "text": "", "label": ""}]
+
+
+def test_an_alpaca_input_is_read_even_if_the_first_row_has_none(tmp_path):
+    lines = '{"instruction": "a", "output": "b"}\n{"instruction": "a", "input": "c", "output": "b"}'
+    assert pairs(read(tmp_path / "a.jsonl", lines)) == [["a", "b"], ["a\n\nc", "b"]]
+
+
+def shown(capsys, *argv):
+    assert cli.main(["data", *map(str, argv)]) == 0
+    printed = capsys.readouterr()
+    return [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+
+def test_the_data_command_prints_rows_and_a_summary(tmp_path, capsys):
+    path = tmp_path / "a.csv"
+    path.write_text("Text,Category\nNA,007\nno label,\nb, x \n")
+    rows, summary = shown(capsys, path)
+    assert rows == [{"text": "NA", "label": "007"}, {"text": "b", "label": "x"}]
+    assert "2 rows, with 2 labels ('007', 'x'); 1 more left out" in summary
+    assert shown(capsys, path, "--text_column", "text")[0] == [{"text": text} for text in ("NA", "no label", "b")]
+
+
+def test_parquet_and_saved_datasets_give_the_names_of_their_classes(tmp_path, capsys):
+    rows = datasets.Dataset.from_dict({"text": ["NA", "007", "c"], "label": [1, 0, -1]})
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "splits")
+    for name in ("a.parquet", "one", "splits"):
+        assert shown(capsys, tmp_path / name)[0] == [{"text": "NA", "label": "yes"}, {"text": "007", "label": "no"}]
+    assert cli.main(["data", str(tmp_path / "splits"), "--dataset_train_split", "dev"]) == 1
+    assert "no split 'dev'. It has train" in capsys.readouterr().err

@@ -2,6 +2,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from hf_emonavi import cli
+from hf_emonavi.recipes import report
 from tests.data.conftest import private_datasets_cache  # noqa: F401
 from tests.recipes import tiny
 
@@ -31,7 +32,7 @@ class Recipes:
 
     def __init__(self, root, model, data, capsys):
         self.root, self.model, self.data, self.capsys = root, model, data, capsys
-        self.messages = ""
+        self.printed = self.messages = ""
 
     def command(self, recipe="lora", out="run", **flags):
         flags = {"model_name_or_path": self.model, "train_file": self.data, "use_cpu": True, **flags}
@@ -45,12 +46,20 @@ class Recipes:
         self.capsys.readouterr()
         AcceleratorState._reset_state(reset_partial_state=True)
         status = cli.main(self.command(*args, **flags))
-        self.messages = self.capsys.readouterr().err
+        self.printed, self.messages = self.capsys.readouterr()
         return status
 
     def __call__(self, recipe="lora", out="run", **flags):
         assert self.status(recipe, out, **flags) == 0, self.messages
         return self.root / out
+
+    def other(self, *argv, status=0):
+        """Run any other command, and return what it printed."""
+        self.capsys.readouterr()
+        code = cli.main([str(word) for word in argv])
+        printed, self.messages = self.capsys.readouterr()
+        assert code == status, self.messages
+        return printed
 
     def error(self, *args, **flags):
         """The one message of a command that must be refused."""
@@ -60,6 +69,7 @@ class Recipes:
 
 
 @pytest.fixture
-def recipes(tmp_path, llama, rows, capsys):
+def recipes(tmp_path, llama, rows, capsys, monkeypatch):
+    monkeypatch.setattr(report, "_plot", lambda *_: "")  # Drawing takes longer than these runs train.
     yield Recipes(tmp_path, llama, rows, capsys)
     AcceleratorState._reset_state(reset_partial_state=True)

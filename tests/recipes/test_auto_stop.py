@@ -3,11 +3,13 @@ import signal
 import string
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_emonavi.control import stop
+from hf_emonavi.data.chat import PLAIN_TEMPLATE
 from hf_emonavi.recipes import schedule
 from hf_emonavi.recipes.corpus import build_corpus, read_sources
 from hf_emonavi.recipes.options import Options
@@ -18,7 +20,7 @@ from tests.recipes.test_training import history
 
 @pytest.fixture
 def overfits(noise):
-    return {"train_file": noise, "per_device_train_batch_size": 4}
+    return {"train_file": noise, "per_device_train_batch_size": 4, **tiny.BOLD}
 
 
 @pytest.mark.parametrize("recipe", ["lora", "full"])
@@ -76,17 +78,17 @@ def test_the_held_out_loss_alone_decides_from_the_first_step_on(recipes, monkeyp
 
 def test_a_run_that_only_does_harm_says_so(recipes, tmp_path):
     held_out = tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": "say", "response": string.punctuation}])
-    recipes("full", eval_file=held_out)
+    recipes("full", eval_file=held_out, **tiny.BOLD)
     assert "Training did not help" in recipes.messages
 
 
 def test_no_held_out_prompt_is_trained_on(tmp_path):
     rows = [{**row, "response": word} for word in tiny.WORDS[:5] for row in tiny.counting(30)]
     sources = read_sources(Options("model", train_file=str(tiny.write_rows(tmp_path / "a.jsonl", rows))))
-    tokenizer = tiny.make_tokenizer()
+    tokenizer = tiny.make_tokenizer(PLAIN_TEMPLATE)
     corpus = build_corpus(*sources, tokenizer, 64)
     trained, held = (
-        {tokenizer.decode(ids).split("\n")[0] for ids in part["input_ids"]} for part in vars(corpus).values()
+        {tokenizer.decode(ids).split("\n")[0] for ids in part["input_ids"]} for part in (corpus.train, corpus.held_out)
     )
     assert (len(trained), len(held), trained & held) == (26, 4, set())
 
@@ -97,6 +99,6 @@ lengths = st.lists(st.integers(2, 1024), min_size=1, max_size=200)
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(lengths, lengths, st.integers(1, 64))
 def test_evaluation_is_under_a_tenth_of_the_work_if_a_token_costs_half(train, watched, batch):
-    steps = schedule.evaluation_interval(train, watched, batch)
+    steps = schedule.evaluation_interval(np.array(train), np.array(watched), batch)
     evaluating, training = sum(watched) / 2, steps * batch * sum(train) / len(train)
     assert evaluating / (evaluating + training) < 0.1

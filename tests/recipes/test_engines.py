@@ -51,8 +51,7 @@ def test_sigterm_to_one_rank_then_the_same_command_leaves_the_best_model(recipes
     held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.noise(7, seed=1))  # The ranks get unequal shares.
     data = tiny.write_rows(tmp_path / "train.jsonl", tiny.noise(16))
     flags = {"train_file": data, "eval_file": held_out, "eval_steps": 3, "bf16": False}
-    # A high rate overfits within a few steps, whatever the automatic one would do.
-    flags |= {"learning_rate": 0.03, "lr_scheduler_type": "constant"}
+    flags |= tiny.BOLD | {"learning_rate": 0.03}
     straight = tiny.outcome(on_engine(recipes, engine, recipe, "straight", **flags))
     assert 0 < straight["result_step"] < straight["steps"]
 

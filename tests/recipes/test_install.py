@@ -27,8 +27,8 @@ def call(*command, cwd):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_recipe_runs_outside_the_checkout(recipes, tmp_path, origin):
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "hf_emonavi", source / "hf_emonavi", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    shutil.copytree(ROOT / "hf_emonavi", source / "hf_emonavi", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", "setup.py"):
         shutil.copy(ROOT / name, source)
     if origin == "wheel":
         call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=source)

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, BertConfig
 
 from hf_emonavi import cli
 from hf_emonavi.recipes import arguments
-from hf_emonavi.recipes.options import parse
+from hf_emonavi.recipes.options import parse, split
 from tests.recipes import tiny
 
 REQUIRED = ["--model_name_or_path", "m", "--train_file", "f"]
@@ -17,8 +17,10 @@ def test_flags_win_over_the_file_and_values_keep_their_meaning(tmp_path):
         "lora_target_modules: [q_proj, v_proj]\nlr_scheduler_kwargs: {min_lr: 0.5}\nmax_steps: 5\n",
         encoding="utf-8",
     )
-    options, given = parse("lora", ["--lora_r", "2", "--config", str(config), "--num_train_epochs", "1", *REQUIRED])
-    assert (options.lora_r, options.lora_alpha, options.prompt_column) == (2, 4, "007")
+    options, given = split(
+        "lora", parse("lora", ["--lora_r", "2", "--config", str(config), "--num_train_epochs", "1", *REQUIRED])
+    )
+    assert (options.lora_r, options.prompt_column) == (2, "007")
     assert options.lora_target_modules == ["q_proj", "v_proj"]
     assert given == {
         "learning_rate": 1e-3,
@@ -54,6 +56,9 @@ def no_weights(monkeypatch):
         ({"max_length": 129}, "the model's limit of 128"),
         ({"lora_rr": 2}, "Did you mean --lora_r?"),
         ({"lora_r": 0}, "--lora_r must be at least 1"),
+        ({"shard": "3/2"}, "--shard must be I/N"),
+        ({"blocks": "top 3"}, "whose blocks are 0-1"),
+        ({"adapter": "absent"}, "absent is not the folder of an adapter"),
         ({"max_steps": 0}, "--max_steps must be above 0"),
         ({"max_steps": "many"}, "invalid int value: 'many'"),
         ({"optim_args": "alpah=2"}, "alpha"),

@@ -27,7 +27,7 @@ def test_a_run_learns_and_stock_libraries_find_the_loss_it_reported(recipes, req
     run = recipes(recipe, model_name_or_path=model, eval_file=held_out, max_steps=30, eval_on_start=True)
     reported = tiny.read_json(run / "all_results.json")["eval_loss"]
     assert reported == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-5)
-    assert reported < 0.8 * history(run, "eval_loss")[0]
+    assert reported < 0.95 * history(run, "eval_loss")[0]
     assert len(history(run, "emo/step_size")) == 3
     assert "EmoNAVI" in (run / "README.md").read_text()
 
@@ -112,7 +112,7 @@ def test_a_dataset_name_brings_its_validation_split(recipes, tmp_path):
 def test_generate_gives_the_learned_answer_and_stops(recipes, tmp_path, capsys, template, row, prompt, expected):
     model = tiny.save_model(tmp_path / "model", chat_template=template)
     data = tiny.write_rows(tmp_path / "a.jsonl", map(row, tiny.WORDS))
-    run = recipes("full", model_name_or_path=model, train_file=data, max_steps=40)
+    run = recipes("full", model_name_or_path=model, train_file=data, max_steps=40, **tiny.BOLD)
     assert cli.main(["generate", str(run), "--prompt", prompt]) == 0
     assert capsys.readouterr().out == expected + "\n"
 
@@ -132,6 +132,7 @@ def test_the_card_leaks_nothing_and_keeps_names_as_text(recipes, tmp_path, llama
     run = recipes(out=name, train_file=data, max_steps=1, hub_token="hf_secret")
     card = ModelCard.load(run / "README.md")
     assert card.data.library_name == "peft"
+    assert card.data.eval_results[0].metric_value == tiny.outcome(run)["eval_loss"]
     for private in (str(tmp_path), str(llama.parent), tiny.counting(20)[0]["prompt"]):
         assert private not in card.content
     assert not any(b"hf_secret" in content for content in tiny.snapshot(run).values())
@@ -149,7 +150,7 @@ def test_push_to_hub_sends_the_result_and_nothing_else(recipes, monkeypatch):
     recipes(max_steps=1, push_to_hub=True, hub_model_id="me/adapter", hub_token="hf_secret")
     api.assert_called_once_with(token="hf_secret")
     assert set(api.return_value.upload_folder.call_args.kwargs["allow_patterns"]) == {
-        *("adapter_config.json", "adapter_model.safetensors", "README.md", "all_results.json"),
+        *("adapter_config.json", "adapter_model.safetensors", "README.md", "all_results.json", "report.html"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
 

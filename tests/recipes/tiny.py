@@ -6,10 +6,19 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    DistilBertConfig,
+    GPT2Config,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 WORDS = ["red", "green", "blue", "cat", "dog", "owl", "one", "two", "six", "sun", "moon", "tree"]
 EOS, END_OF_TURN = "<eos>", "<end>"
+# For the tests that need a model to learn, or to overfit, within a few steps whatever the automatic rate would do.
+BOLD = {"learning_rate": 0.01, "lr_scheduler_type": "constant"}
 CHAT_TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
@@ -31,14 +40,17 @@ def make_tokenizer(chat_template=None):
 
 
 def save_model(path, kind="llama", chat_template=None, seed=0):
-    """A Llama, or a GPT-2, which has dropout and tied weights."""
+    """A Llama; a GPT-2, which has dropout and tied weights; or a DistilBERT, an encoder whose head has two layers."""
     tokenizer = make_tokenizer(chat_template)
     shared = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     shared |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128}
     shared |= {"initializer_range": 0.1}
     config = LlamaConfig(intermediate_size=64, **shared) if kind == "llama" else GPT2Config(**shared)
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    if kind == "distilbert":
+        AutoModel.from_config(DistilBertConfig(hidden_dim=64, **shared)).save_pretrained(path)
+    else:
+        AutoModelForCausalLM.from_config(config).save_pretrained(path)
     tokenizer.save_pretrained(path)
     return path
 
@@ -59,6 +71,14 @@ def counting(count, seed=0):
 def noise(count, seed=0):
     """Rows to overfit on: the responses are random."""
     return _pairs(count, seed, lambda draw: " ".join(draw.choices(WORDS, k=draw.randint(2, 8))))
+
+
+def labelled(count, seed=0):
+    """Rows to classify: all the words of a text are of one kind."""
+    draw = random.Random(seed)
+    kinds = {"colour": WORDS[:3], "NA": WORDS[3:6], "007": WORDS[6:9]}
+    labels = [list(kinds)[number % 3] for number in range(count)]
+    return [{"text": " ".join(draw.choices(kinds[label], k=draw.randint(2, 6))), "label": label} for label in labels]
 
 
 def write_rows(path, rows):

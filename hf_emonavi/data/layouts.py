@@ -1,0 +1,95 @@
+"""Tell from a record's column names which part of a row each holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hf_emonavi.data.errors import UserError
+
+USUAL_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question", "instruction", "input"),
+    "response": ("response", "completion", "answer", "output"),
+    "text": ("text", "sentence"),
+    "label": ("label", "labels", "category", "intent", "class"),
+    "input": ("input", "context"),  # What an instruction is to be applied to, as in Alpaca.
+    "system": ("system", "system_prompt"),
+}
+ACCEPTED = (
+    "'messages'; 'conversations' (ShareGPT); 'instruction', 'input' and 'output' (Alpaca); 'prompt' and 'response'; "
+    "'text'; or 'text' and 'label'"
+)
+
+
+def plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names for a message, however many or long they are."""
+    shown = [repr(name if len(name) <= 40 else name[:40] + "…") for name in names[:20]]
+    return ", ".join(shown) + (", …" if len(names) > 20 else "") or "none"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the user named. The others are recognised by their usual names."""
+
+    prompt: str | None = None
+    response: str | None = None
+    text: str | None = None
+    label: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.prompt, self.response) != (None, None) and (self.text, self.label) != (None, None):
+            raise UserError("Give either --prompt_column and --response_column, or --text_column and --label_column.")
+        named = [name for name in vars(self).values() if name is not None]
+        if len(set(named)) < len(named):
+            raise UserError(f"Two flags name the column {named[0]!r}.")
+
+    def layout(self, names: Sequence[str], where: str) -> dict[str, str]:
+        """Map each part of a row to one of `names`."""
+        found = f"Its columns are {listed(names)}."
+
+        def pick(part: str, spoken_for: str | None = None) -> dict[str, str]:
+            chosen = getattr(self, part, None)
+            if chosen is not None and chosen in names:
+                return {part: chosen}
+            wanted = USUAL_NAMES[part] if chosen is None else [plain(chosen)]
+            taken = [plain(name) for name in (spoken_for, *vars(self).values()) if name not in (None, chosen)]
+            matches = [name for name in names if plain(name) in wanted and plain(name) not in taken]
+            if chosen is not None and not matches:
+                raise UserError(f"{where}: no column {chosen!r} (--{part}_column). {found}")
+            if len(matches) > 1:
+                fix = f"Name one with --{part}_column" if hasattr(self, part) else "Keep one"
+                raise UserError(f"{where}: {listed(matches)} could each be the {part}. {fix}.")
+            return {part: matches[0]} if matches else {}
+
+        if self.text is None and self.label is None:
+            if self.prompt is None and self.response is None and (chat := pick("messages")):
+                return chat | pick("system")
+            instruction = self.prompt is None and "instruction" in map(plain, names)
+            extra = pick("input") if instruction or plain(self.prompt or "") == "instruction" else {}
+            pair = pick("prompt", extra.get("input")) | pick("response")
+            if len(pair) == 2:
+                return pair | extra | pick("system")
+            if pair:
+                missing = "response" if "prompt" in pair else "prompt"
+                raise UserError(
+                    f"{where}: no {missing} column to go with {next(iter(pair.values()))!r}. {found} Name it with "
+                    f"--{missing}_column, or use --text_column for plain text, with --label_column to classify it."
+                )
+        if text := pick("text"):
+            # Naming the text but no label asks for plain text, whatever other columns there are.
+            return text if self.text is not None and self.label is None else text | pick("label")
+        raise UserError(
+            f"{where}: no known layout. {found} Expected {ACCEPTED}. "
+            "Name other columns with --prompt_column and --response_column, or --text_column and --label_column."
+        )
+
+    def accepts(self, names: Sequence[str]) -> bool:
+        """Whether these column names give a layout."""
+        try:
+            self.layout(names, "")
+        except UserError:
+            return False
+        return True

@@ -1,0 +1,160 @@
+"""Layered training: a list of stages, each a run of the LoRA or the full recipe on the result of the one before."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hf_emonavi.data.errors import UserError
+from hf_emonavi.recipes import adapters
+from hf_emonavi.recipes.corpus import with_replay
+from hf_emonavi.recipes.job import Job, Stage, prepare
+from hf_emonavi.recipes.models import folder_digest, locate
+from hf_emonavi.recipes.options import LORA_DEFAULTS, LayeredOptions, default_output_dir, parse_stages
+from hf_emonavi.recipes.ranks import on_first
+from hf_emonavi.recipes.records import RESULTS
+from hf_emonavi.recipes.run import execute, exit_status
+from hf_emonavi.recipes.signals import StopRequest
+
+logger = logging.getLogger(__name__)
+
+# These are the whole run's, and no stage can have its own.
+SHARED_ONLY = ("model_name_or_path", "model_revision", "adapter", "output_dir")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One stage, as the file describes it."""
+
+    name: str
+    recipe: str
+    continues: bool  # It trains the earlier adapter itself, instead of a new one over it.
+    replay: float
+    values: dict[str, Any]
+
+
+def main(argv: Sequence[str]) -> int:
+    shared, stages = parse_stages(argv)
+    plans = plan_stages(shared, stages)
+    return exit_status(lambda request: _run_stages(plans, shared.get("adapter"), request), shared)
+
+
+def plan_stages(shared: dict[str, Any], stages: list[dict[str, Any]]) -> list[Plan]:
+    root = Path(shared.get("output_dir", default_output_dir("layered"))).expanduser()
+    if "resume_from_checkpoint" in shared:
+        raise UserError("A layered run takes no --resume_from_checkpoint: the same command continues it.")
+    if shared.get("adapter") and not shared.get("model_name_or_path"):
+        config = adapters.read_config(Path(locate(shared["adapter"])))
+        shared = shared | {"model_name_or_path": config["base_model_name_or_path"]}
+    plans: list[Plan] = []
+    for own in stages:
+        name = own.pop("name")
+        if not re.fullmatch(r"\w[\w .+-]{0,99}", name) or name.casefold() in [plan.name.casefold() for plan in plans]:
+            raise UserError(
+                f"Stage {name!r}: a stage's name is its folder's, so it must be unlike the others and have up to 100 "
+                "letters, digits, spaces and '.+-_'."
+            )
+        if misplaced := [key for key in SHARED_ONLY if key in own]:
+            raise UserError(f"Stage {name!r}: {misplaced[0]} belongs at the top of the file, not in a stage.")
+        method = (shared | own).get("method", LayeredOptions.method)
+        replay = (shared | own).get("replay", LayeredOptions.replay)
+        if not 0 <= replay <= 100:
+            raise UserError(f"Stage {name!r}: replay must be from 0 to 100; got {replay}.")
+        recipe = (
+            "full" if method == "full" or (method == "continue" and plans and plans[-1].recipe == "full") else "lora"
+        )
+        continues = method == "continue" and recipe == "lora" and bool(plans or shared.get("adapter"))
+        # The shared LoRA settings are for new adapters, and a stage's own length replaces the shared one.
+        unused = [*LORA_DEFAULTS] if recipe == "full" or continues else []
+        unused += ["load_in_4bit"] * (recipe == "full") + ["max_steps"] * ("num_train_epochs" in own)
+        unused += ["train_file", "dataset_name"] * bool(own.keys() & {"train_file", "dataset_name"})
+        if recipe == "full" and (misplaced := [key for key in own if key in (*LORA_DEFAULTS, "load_in_4bit")]):
+            raise UserError(f"Stage {name!r} trains whole weights, so it takes no {misplaced[0]}.")
+        values = {key: value for key, value in shared.items() if key not in unused} | own
+        values = {key: value for key, value in values.items() if key not in ("method", "replay", "adapter")}
+        plans.append(Plan(name, recipe, continues, replay, values | {"output_dir": str(root / name)}))
+    return plans
+
+
+@contextlib.contextmanager
+def _naming(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Stage {plan.name!r}: {error}") from None
+
+
+def _check_all(plans: list[Plan]) -> None:
+    """Find a mistake in the last stage before the first has trained."""
+    labels: tuple[str, ...] | None = None
+    logging.disable(logging.INFO)  # Each stage reports on its data when its turn comes.
+    try:
+        for plan in plans:
+            with _naming(plan):
+                job = prepare(plan.recipe, plan.values, Stage(labels=labels or ()))
+                if labels is not None and bool(labels) != (job.train.kind() == "labelled"):
+                    raise UserError("either all stages classify, or none does.")
+            labels = tuple(job.corpus.labels)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _run_stages(plans: list[Plan], first_adapter: str | None, request: StopRequest) -> None:
+    _check_all(plans)
+    weights: Path | None = None
+    adapter = Path(locate(first_adapter)) if first_adapter else None
+    done: dict[str, Job] = {}
+    for plan in plans:
+        logger.info("Stage %d of %d: %s", len(done) + 1, len(plans), plan.name)
+        with _naming(plan):
+            job = _prepare_stage(plan, done, weights, adapter)
+            execute(_with_replay(job, plan, done), request)
+        done[plan.name] = job
+        folder = Path(job.args.output_dir)
+        weights, adapter = (folder, None) if plan.recipe == "full" else (weights, folder)
+        table = on_first(lambda: _table(done))
+        if os.environ.get("RANK", "0") == "0":
+            print(table, flush=True)
+
+
+def _prepare_stage(plan: Plan, done: dict[str, Job], weights: Path | None, adapter: Path | None) -> Job:
+    last = next(reversed(done.values()), None)
+    stacked = plan.recipe == "lora" and not plan.continues
+    stage = Stage(
+        names=(*done, plan.name),
+        weights=weights,
+        under=adapter if stacked else None,
+        moments=Path(last.args.output_dir) if last and last.recipe == plan.recipe and not stacked else None,
+        held_out={name: job.corpus.held_out for name, job in done.items()},
+        labels=tuple(last.corpus.labels) if last else (),
+        chat=any(job.train.kind() == "chat" for job in done.values()),
+        identity={
+            "the list of earlier stages": list(done),
+            "the frozen adapter": on_first(lambda: folder_digest(adapter)) if adapter and stacked else None,
+            "replay": plan.replay if done else None,
+        },
+    )
+    return prepare(plan.recipe, plan.values | ({"adapter": str(adapter)} if adapter and not stacked else {}), stage)
+
+
+def _with_replay(job: Job, plan: Plan, done: dict[str, Job]) -> Job:
+    corpus = with_replay(job.corpus, [earlier.corpus for earlier in done.values()], plan.replay)
+    if corpus.replayed:
+        logger.info("Replaying %d examples of earlier stages.", corpus.replayed)
+    return dataclasses.replace(job, corpus=corpus)
+
+
+def _table(done: dict[str, Job]) -> str:
+    """The held-out loss on each stage's rows, by column, after each stage, by row."""
+    rows = [["held-out loss", *(f"on {name}" for name in done)]]
+    for name, job in done.items():
+        results = json.loads(Path(job.args.output_dir, RESULTS).read_bytes())
+        losses = [*results.get("earlier_stages", {}).values(), results["eval_loss"]]
+        rows.append([f"after {name}", *(f"{loss:.4f}" for loss in losses)])
+    width = max(len(cell) for row in rows for cell in row) + 2
+    return "\n".join("".join(cell.ljust(width) for cell in row).rstrip() for row in rows)
