@@ -42,7 +42,6 @@ def emonavi(params: list[torch.Tensor], path: str = "auto") -> Step:
 
 
 ADAMW = clipped(torch.optim.AdamW, lr=1e-4, weight_decay=0.0, fused=True)
-OURS: dict[str, Maker] = {"EmoNavi": emonavi, 'EmoNavi, `path="fused"`': functools.partial(emonavi, path="fused")}
 
 
 def peers() -> dict[str, Maker]:
@@ -95,7 +94,12 @@ def main() -> None:
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     args = parser.parse_args()
     torch.manual_seed(0)
-    makers = {**OURS, **(peers() if args.peers else {})}
+    other = "triton" if args.device == "cuda" else "fused"
+    makers: dict[str, Maker] = {
+        "EmoNavi": emonavi,
+        f'EmoNavi, `path="{other}"`': functools.partial(emonavi, path=other),
+    }
+    makers |= peers() if args.peers else {}
     peak = bandwidth(args.device)
     rows: dict[str, list[str]] = {name: [] for name in (*makers, "Baseline, ms", "EmoNavi's share of the bandwidth")}
     for shapes, dtype in CASES.values():

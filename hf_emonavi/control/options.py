@@ -56,6 +56,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+_Allowed = tuple[str, Callable[[Any], bool]]
+
+
 def _number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
 
@@ -64,7 +67,10 @@ def _betas(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and all(_number(beta) and beta < 1 for beta in value)
 
 
-_Allowed = tuple[str, Callable[[Any], bool]]
+def _one_of(*words: str) -> _Allowed:
+    return f"one of {', '.join(map(repr, words))}", lambda value: value in words
+
+
 _NUMBER: _Allowed = ("a finite number, 0 or more", _number)
 _SWITCH: _Allowed = ("True or False", lambda value: isinstance(value, bool))
 _ALLOWED: dict[str, _Allowed] = {
@@ -73,12 +79,12 @@ _ALLOWED: dict[str, _Allowed] = {
     "eps": ("a finite number above 0", lambda value: _number(value) and value > 0),
     "weight_decay": _NUMBER,
     "max_grad_norm": ("a finite number, 0 or more, or None", lambda value: value is None or _number(value)),
-    "signal": ("'scale_free', 'absolute' or 'relative'", lambda value: value in ("scale_free", "absolute", "relative")),
+    "signal": _one_of("scale_free", "absolute", "relative"),
     "alpha": _NUMBER,
     "min_gain": ("a number in [0, 1]", lambda value: _number(value) and value <= 1),
     "fallback_lr": _NUMBER,
-    "stop_rule": ("'plateau' or 'paper'", lambda value: value in ("plateau", "paper")),
-    "path": ("'auto', 'fused' or 'reference'", lambda value: value in ("auto", "fused", "reference")),
+    "stop_rule": _one_of("plateau", "paper"),
+    "path": _one_of("auto", "triton", "fused", "reference"),
     "shadow_max_age": ("a whole number above 0, or None", lambda v: v is None or (type(v) is int and v > 0)),
 }
 

@@ -34,6 +34,19 @@ class Block:
     def columns(self) -> list[list[Tensor]]:
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, *([self.averages] if self.averages else [])]
 
+    def suits_kernels(self) -> bool:
+        dtype = self.weights[0].dtype
+        return self.dense and dtype in (torch.float32, torch.bfloat16) and self.grads[0].dtype == dtype
+
+    def addresses(self, moments: bool) -> list[int]:
+        """For a kernel: the sizes, then each column's addresses, with 0s for a column that it will not need."""
+        table, lengths = list(map(Tensor.numel, self.weights)), [weight.nbytes for weight in self.weights]
+        for column in (self.weights, self.grads, self.exp_avgs * moments, self.exp_avg_sqs * moments, self.averages):
+            if column and column is not self.weights and [tensor.nbytes for tensor in column] != lengths:
+                raise ValueError("A parameter no longer has the size of its gradient and optimizer state.")
+            table += map(Tensor.data_ptr, column) if column else [0] * len(lengths)
+        return table
+
 
 def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[Block]:
     """The group's parameters that have a gradient. This runs for every tensor on every step, so it is kept lean."""

@@ -16,7 +16,7 @@ from hf_emonavi.optim import rounding
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.reference import Move
 
-BATCH_SIZE = {"cpu": 2**19, "cuda": 2**24}  # in elements
+BATCH_SIZE = {"cpu": 2**18, "cuda": 2**24}  # in elements
 
 Columns = Sequence[Sequence[Tensor]]
 
@@ -43,16 +43,29 @@ def _batches(columns: Columns) -> Iterator[tuple[int, Columns]]:
             filled += size or 0
 
 
-def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return rounding.wide(_flatten_dense_tensors(tensors))
+def _scratch(block: Block, rows: int) -> Tensor:
+    """Room for `rows` columns of any batch. On a CPU, a new tensor for each would cost more than the arithmetic."""
+    like = block.weights[0]
+    size = min(BATCH_SIZE[like.device.type], sum(map(Tensor.numel, block.weights)))
+    return like.new_empty((rows, size), dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def _flat(tensors: Sequence[Tensor], room: Tensor) -> Tensor:
+    """The tensors end to end in the dtype of `room`, which holds the result if that takes a copy."""
+    if len(tensors) == 1 and tensors[0].dtype == room.dtype:
+        return tensors[0].view(-1)
+    flat = _flatten_dense_tensors(tensors)
+    return flat if flat.dtype == room.dtype else room[: flat.numel()].copy_(flat)
 
 
 def measure(block: Block) -> tuple[float, float, float]:
-    sums = []
-    for _, (grads, *weights) in _batches([block.grads, *([block.weights, block.averages] if block.averages else [])]):
-        g = _flat(grads)
-        l1 = g.abs().sum() if g.is_cpu else torch.linalg.vector_norm(g, 1)  # the norm is not vectorised on a CPU
-        sums += [l1, g.dot(g), g.dot(_flat(weights[0]) - _flat(weights[1])) if weights else g.new_zeros(())]
+    sums, rooms = [], _scratch(block, 3).unbind()
+    for _, columns in _batches([block.grads, *([block.weights, block.averages] if block.averages else [])]):
+        g, *weights = map(_flat, columns, rooms)
+        room = rooms[2][: g.numel()]
+        slope = g.dot(torch.sub(weights[0], weights[1], out=room)) if weights else g.new_zeros(())
+        # The norm is not vectorised on a CPU.
+        sums += [torch.abs(g, out=room).sum() if g.is_cpu else torch.linalg.vector_norm(g, 1), g.dot(g), slope]
     l1, squares, slope = torch.stack(sums).view(-1, 3).cpu().double().sum(0).tolist()
     return l1, squares, slope
 
@@ -63,11 +76,12 @@ def update(block: Block, move: Move) -> None:
     # to `Move.folded`.
     never = torch.full((), 1e30, dtype=torch.float32, device=like.device)
     divisor = None if move.divisor == 1 else torch.full_like(never, move.divisor)
+    rooms = _scratch(block, 5).unbind() if rounding.is_narrow(like) else ()
     for start, columns in _batches(block.columns()):
-        if not rounding.is_narrow(like):
+        if not rooms:
             _step(columns, move, never, divisor)
             continue
-        widened = [[_flat(column)] for column in columns]
+        widened = [[flat] for flat in map(_flat, columns, rooms)]
         _step(widened, move, never, divisor)
         every = rounding.hashes(start, max(map(Tensor.numel, columns[0])), like.device)
         hashed = torch.cat([every[: tensor.numel()] for tensor in columns[0]])

@@ -30,6 +30,11 @@ class Move:
         root = math.sqrt(self.corrections[1])
         return self.rate * self.gain * root / self.corrections[0], self.eps * root
 
+    def for_kernels(self) -> tuple[float, ...]:
+        """Worked out in float64, since 1 − β loses most of its digits in float32."""
+        (beta1, beta2), (lr, eps), keep = self.betas, self.folded(), 1 - self.rate * self.weight_decay
+        return 1 / self.divisor, beta1, 1 - beta1, beta2, 1 - beta2, eps, keep, lr, self.average_weight
+
 
 def adam(w: Tensor, g: Tensor, m: Tensor, v: Tensor, move: Move) -> tuple[Tensor, Tensor, Tensor]:
     """The next w, m and v."""

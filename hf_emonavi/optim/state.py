@@ -13,6 +13,7 @@ from hf_emonavi.control.options import Options
 State = dict[str, Any]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+SWAP_SIZE = 2**22  # elements
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -54,7 +55,11 @@ def prepare(param: Tensor, state: State, options: Options) -> None:
 def swap_average(param: Tensor, state: State) -> None:
     """The parameter and its average trade places, so `state["average"]` holds the live weights until the next swap."""
     if "average" in state:
-        weight, other = local(param), local(state["average"])
-        held = weight.clone()
-        weight.copy_(other)
-        other.copy_(held)
+        # In pieces, since under ZeRO one tensor is this process's whole share of the model.
+        pieces = 1 + local(param).numel() // SWAP_SIZE
+        for weight, other in zip(
+            *(torch.atleast_1d(local(t)).chunk(pieces) for t in (param, state["average"])), strict=True
+        ):
+            held = weight.clone()
+            weight.copy_(other)
+            other.copy_(held)

@@ -12,18 +12,19 @@ from hf_emonavi.control import controller, rate
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Sums
-from hf_emonavi.optim import engine, fused, native, reference
+from hf_emonavi.optim import engine, fused, gpu, native, reference
 from hf_emonavi.optim.blocks import Block, Group
 from hf_emonavi.optim.rounding import phases, wide, write
 from hf_emonavi.optim.state import State, local
 
 # The fastest first. A path hands the blocks that it cannot take on to those after it.
-PATHS = {"native": native, "fused": fused, "reference": reference}
+PATHS = {"triton": gpu, "native": native, "fused": fused, "reference": reference}
+DEFAULT_PATH = "native"  # Triton has to be asked for until it has passed its tests on a GPU
 
 
 def path_name(block: Block, options: Options) -> str:
     names = list(PATHS)
-    allowed = names if options.path == "auto" else names[names.index(options.path) :]
+    allowed = names[names.index(DEFAULT_PATH if options.path == "auto" else options.path) :]
     return next(name for name in allowed if PATHS[name].accepts(block))
 
 

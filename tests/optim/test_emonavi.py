@@ -194,7 +194,8 @@ def test_the_average_is_a_running_mean_even_while_a_weight_gets_no_gradient():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_looking_at_the_average_changes_nothing(dtype):
+def test_looking_at_the_average_changes_nothing(dtype, monkeypatch):
+    monkeypatch.setattr("hf_emonavi.optim.state.SWAP_SIZE", 12)
     net, optimizer = loop.run(20, dtype)
     live = weights(net)
     with pytest.raises(KeyError), optimizer.averaged():

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi
-from hf_emonavi.optim import fused, native
-from tests.devices import each_path, on_each_device
+from hf_emonavi.optim import fused, gpu, native, update
+from tests.devices import each_path, on_each_fast_path
 from tests.optim import loop
 from tests.tiny import weights
 
@@ -40,8 +40,7 @@ def run(shapes, dtypes, device, transposed, **options):
     return [{"weight": param.detach(), **optimizer.state[param]} for param in params], optimizer.telemetry()
 
 
-@on_each_device
-@pytest.mark.parametrize("path", ["auto", "fused"])
+@on_each_fast_path
 @pytest.mark.parametrize(("dtypes", "tolerance"), [([torch.float64], 1e-11), ([torch.float32, torch.float64], 1e-4)])
 @given(shapes=shapes, options=options, transposed=st.booleans(), batch=st.sampled_from([5, 64, 2**18]))
 def test_each_path_equals_the_reference(dtypes, tolerance, path, device, shapes, options, transposed, batch):
@@ -55,15 +54,15 @@ def test_each_path_equals_the_reference(dtypes, tolerance, path, device, shapes,
 LARGE = [(3, 33_001), (5,), (), (0,), (257, 129), (70_001,), (31, 7)]  # past the kernel's chunks, and ragged
 
 
-@on_each_device
-@pytest.mark.parametrize("path", ["auto", "fused"])
+@on_each_fast_path
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("average", [False, True])
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.float32], [torch.float16, torch.bfloat16, torch.float32]])
 def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, path, device):
     options = {"lr": 0.01, "weight_decay": 0.1, "average": average}
     expected, _ = run(LARGE, dtypes, device, transposed, path="reference", **options)
-    with mock.patch.dict(fused.BATCH_SIZE, {device: 40_000}):
+    chunk = gpu.CHUNK if device == "cuda" else 2**15  # Triton's interpreter is slow with many programs
+    with mock.patch.dict(fused.BATCH_SIZE, {device: 40_000}), mock.patch.object(gpu, "CHUNK", chunk):
         actual, _ = run(LARGE, dtypes, device, transposed, path=path, **options)
     for ours, theirs in zip(actual, expected, strict=True):
         for name in theirs.keys() - {"step"}:
@@ -73,6 +72,16 @@ def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, pa
             tipped = (one - other).abs() > 1e-5 * size
             assert tipped.sum() <= (0.003 * other.numel() + 1 if ours[name].itemsize == 2 else 0)
             torch.testing.assert_close(one, other, rtol=0, atol=size / 64)
+
+
+@on_each_fast_path
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_path_asked_for_is_the_one_that_runs_on_aligned_tensors(dtype, path, device):
+    name = ("native" if native.AVAILABLE else "fused") if path == "auto" else path
+    expected = run([(64, 40), (8,)], [dtype], device, False, path="reference")[1]
+    with mock.patch.object(update.PATHS[name], "update", wraps=update.PATHS[name].update) as called:
+        assert run([(64, 40), (8,)], [dtype], device, False, path=path)[1] == pytest.approx(expected, rel=1e-4)
+    assert called.call_count >= 8
 
 
 needs_kernel = pytest.mark.skipif(not native.AVAILABLE and "CI" not in os.environ, reason="installed with no compiler")
@@ -93,11 +102,11 @@ def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(dtype):
 def test_the_fastest_path_at_hand_is_the_default(compiled, path):
     with (
         mock.patch.object(native, "AVAILABLE", compiled),
-        mock.patch.object(path, "update", wraps=path.update) as update,
+        mock.patch.object(path, "update", wraps=path.update) as called,
     ):
         _, optimizer = loop.run(2, torch.float32)
         assert optimizer.paths() == [path.__name__.rpartition(".")[2]]
-    assert update.call_count == 2
+    assert called.call_count == 2
 
 
 @needs_kernel

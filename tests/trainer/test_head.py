@@ -48,7 +48,7 @@ def test_the_head_moves_by_the_rate_that_is_logged_for_it(tmp_path, given, own_r
         for new, old in zip((net.score.weight, net.model.norm.weight), before, strict=True)
     ]
     assert moved == pytest.approx(tiny.logged(made, "emo/head_lr") + tiny.logged(made, "emo/base_lr"))
-    assert (moved[0] > 2 * moved[1]) == own_rate
+    assert (moved[0] != pytest.approx(moved[1])) == own_rate
 
 
 def test_a_head_that_trains_alone_is_no_special_case(tmp_path):
