@@ -97,6 +97,11 @@ def automatic_rate(control: Control, head: bool, options: Options) -> float:
     return control.rate.head_value if head and options.head_rate else control.rate.value
 
 
+def trust(control: Control) -> float:
+    """The weight of this step's gradient, after clipping."""
+    return 1.0 if control.signed else control.rate.trust
+
+
 def clip_divisor(norm: float, options: Options) -> float:
     """What the gradient is divided by, as in `torch.nn.utils.clip_grad_norm_`."""
     return 1.0 if options.max_grad_norm is None else max(1.0, (norm + 1e-6) / options.max_grad_norm)

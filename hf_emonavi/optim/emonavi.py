@@ -147,7 +147,7 @@ class EmoNavi(torch.optim.Optimizer):
         return loss
 
     def begin_update(self, observed: Observed, norm: float) -> float:
-        """Advance the controller. Returns what to divide the gradient by, given its norm, to unscale and clip it."""
+        """Advance the controller. Returns the divisor that unscales, clips and weighs a gradient of this norm."""
         scaled_by = getattr(self, "grad_scale", None)
         scale = 1.0 if scaled_by is None else float(scaled_by)
         sums = Sums(*(value / scale for value in vars(observed.sums).values()))
@@ -158,7 +158,7 @@ class EmoNavi(torch.optim.Optimizer):
         self._rates = {"base_lr": update.base_rate(first.get(False, groups[0]), self.control, self.options)}
         if len(first) == 2:
             self._rates["head_lr"] = update.base_rate(first[True], self.control, self.options)
-        return scale * controller.clip_divisor(norm / scale, self.options)
+        return scale * controller.clip_divisor(norm / scale, self.options) / controller.trust(self.control)
 
     def apply(self, divisor: float, gathered: list[Block] | None = None) -> None:
         """Move the weights that the groups now hold. ZeRO does this a slice at a time, after one `begin_update`."""
