@@ -2,18 +2,21 @@
 
     python -m benchmarks.auto_stop --data FOLDER
 
-FOLDER holds gsm8k/train.jsonl and e2e/train.csv. Each case runs with no length given, holding out its own rows, and
+FOLDER holds the training files of banking77, e2e and gsm8k. Each case runs on a sample with no length given, and
 then for three times the steps at which it stopped, on the same held-out rows. Further flags go to every run.
 """
 
 import argparse
 import itertools
+import json
+import random
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, write_summary
+from hf_emonavi.data.files import read_records
 
 
 @dataclass(frozen=True)
@@ -21,15 +24,17 @@ class Case:
     recipe: str
     model: str
     file: str
-    lines: int
-    flags: tuple[str, ...] = ()
+    rows: int
+    flags: tuple[str, ...]
 
 
 CASES = {
-    "smollm2-lora-gsm8k": Case("lora", "smollm2", "gsm8k/train.jsonl", 400),
-    "distilgpt2-full-gsm8k": Case("full", "distilgpt2", "gsm8k/train.jsonl", 1000),
-    "distilgpt2-lora-e2e": Case(
-        "lora", "distilgpt2", "e2e/train.csv", 1501, ("--prompt_column", "mr", "--response_column", "ref")
+    "distilgpt2-full-banking77-text": Case("full", "distilgpt2", "banking77/train.csv", 300, ("--text_column", "text")),
+    "smollm2-lora-e2e": Case(
+        "lora", "smollm2", "e2e/train.csv", 120, ("--prompt_column", "mr", "--response_column", "ref")
+    ),
+    "distilgpt2-lora-gsm8k-questions": Case(
+        "lora", "distilgpt2", "gsm8k/train.jsonl", 120, ("--text_column", "question")
     ),
 }
 
@@ -38,9 +43,10 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
     case = CASES[name]
     folder = args.output_dir / name
     folder.mkdir(parents=True, exist_ok=True)
-    data = folder / Path(case.file).name
-    with (args.data / case.file).open("rb") as file:
-        data.write_bytes(b"".join(itertools.islice(file, case.lines)))
+    records = [fields for _, fields in read_records(args.data / case.file, is_header=lambda names: True)]
+    data = folder / "rows.jsonl"
+    sample = random.Random(0).sample(records, args.scale * case.rows)
+    data.write_text("".join(json.dumps(fields) + "\n" for fields in sample), encoding="utf-8")
     flags = ["--model_name_or_path", getattr(args, case.model), "--train_file", str(data), "--seed", str(args.seed)]
     flags += [*case.flags, *further]
 
@@ -77,6 +83,7 @@ def main() -> None:
     parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--distilgpt2", default="distilbert/distilgpt2")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--scale", type=int, default=1, help="take this many times each case's rows")
     add_run_flags(parser, "auto_stop")
     args, further = parser.parse_known_args()
 

@@ -7,12 +7,13 @@ FOLDER holds e2e/{train,eval}.csv and gsm8k/{train,test}.jsonl. Further flags go
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, write_summary
+from benchmarks.recipe_runs import add_run_flags, first_lines, pool, run_recipe, write_summary
 
 
 def main() -> None:
@@ -20,11 +21,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=250, help="in each stage")
+    parser.add_argument("--held_out", type=int, help="use only the first rows of each held-out file")
     add_run_flags(parser, "layered")
     args, further = parser.parse_known_args()
 
     def stage(name: str, train: str, held_out: str, **more: str) -> dict[str, str]:
-        files = {"train_file": str(args.data / name / train), "eval_file": str(args.data / name / held_out)}
+        files = {
+            "train_file": str(args.data / name / train),
+            "eval_file": first_lines(args.data / name / held_out, args.held_out, args.output_dir),
+        }
         return {"name": name, **files, **more}
 
     e2e = stage("e2e", "train.csv", "eval.csv", prompt_column="mr", response_column="ref")
@@ -36,7 +41,8 @@ def main() -> None:
     }
 
     def run(name: str) -> dict[str, Any]:
-        args.output_dir.mkdir(parents=True, exist_ok=True)
+        if name == "no-replay" and not args.parallel and not (args.output_dir / name).exists():
+            shutil.copytree(args.output_dir / "replay/e2e", args.output_dir / name / "e2e")  # It is the same stage.
         config = args.output_dir / f"{name}.yaml"
         config.write_text(yaml.safe_dump(configs[name]), encoding="utf-8")
         flags = ["--config", str(config), "--model_name_or_path", args.model, "--max_steps", str(args.steps)]

@@ -9,12 +9,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, write_summary
+from benchmarks.recipe_runs import add_run_flags, first_lines, pool, run_recipe, write_summary
 from hf_emonavi import cli
 
 HALVES = {
-    "a": ["--shard", "1/2", "--per_device_train_batch_size", "8"],
-    "b": ["--shard", "2/2", "--per_device_train_batch_size", "16", "--learning_rate", "1e-3"],
+    "a": ["--shard", "1/2"],
+    "b": ["--shard", "2/2", "--per_device_train_batch_size", "8", "--learning_rate", "1e-3"],
 }
 
 
@@ -22,10 +22,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--rows", type=int, help="use only the first rows of train.jsonl")
+    parser.add_argument("--held_out", type=int, help="use only the first rows of test.jsonl")
     add_run_flags(parser, "merge")
     args, further = parser.parse_known_args()
-    common = ["--model_name_or_path", args.model, "--per_device_eval_batch_size", "32", *further]
-    common += ["--train_file", str(args.data / "train.jsonl"), "--eval_file", str(args.data / "test.jsonl")]
+    common = ["--model_name_or_path", args.model, "--per_device_train_batch_size", "4", *further]
+    common += ["--train_file", first_lines(args.data / "train.jsonl", args.rows, args.output_dir)]
+    common += ["--eval_file", first_lines(args.data / "test.jsonl", args.held_out, args.output_dir)]
 
     def run(name: str, *flags: str, seed: int = 0) -> dict[str, Any]:
         return run_recipe("lora", args.output_dir / name, [*common, "--seed", str(args.seed + seed), *flags])

@@ -1,4 +1,4 @@
-"""One real run each of the LoRA and the full recipe, with default settings, for the cards in model_cards/.
+"""One real run each of the LoRA and the full recipe, for the cards in model_cards/.
 
     python -m benchmarks.real_runs --data FOLDER
 
@@ -28,6 +28,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased")
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--chat_steps", default="-1", help="left out, the run stops automatically")
+    parser.add_argument("--classifier_steps", default="-1", help="likewise")
     add_run_flags(parser, "real_runs")
     args, further = parser.parse_known_args()
 
@@ -42,8 +44,16 @@ def main() -> None:
         str(args.data / "banking77/test.csv"),
     ]
     commands = {
-        "lora-oasst": ["--model_name_or_path", args.model, "--train_file", str(oasst)],
-        "full-banking77": ["--model_name_or_path", args.encoder, *banking, "--per_device_train_batch_size", "32"],
+        "lora-oasst": ["--model_name_or_path", args.model, "--train_file", str(oasst), "--max_steps", args.chat_steps],
+        "full-banking77": [
+            "--model_name_or_path",
+            args.encoder,
+            *banking,
+            "--per_device_train_batch_size",
+            "32",
+            "--max_steps",
+            args.classifier_steps,
+        ],
     }
 
     def run(name: str) -> dict[str, Any]:

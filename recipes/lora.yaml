@@ -1,11 +1,11 @@
-# A LoRA adapter on every linear layer of a causal language model. It finds its own rate and stops by itself.
-# Prepare a file of chats, of prompts and responses, or of texts (docs/data.md), then:
+# A LoRA adapter on every linear layer of a model. It finds its own rate and stops by itself.
+# Prepare a file of chats, prompts and responses, texts, or labelled texts (docs/data.md), then:
 #
 #   accelerate launch recipes/lora.py --config recipes/lora.yaml --model_name_or_path MODEL --train_file FILE
 #
 # Keys are named as the flags, and flags win: add --lora_r 64 for a larger adapter.
 # A key here counts as set, so adding learning_rate turns the automatic rate off, and max_steps the automatic stop.
-# Not for encoders or sequence-to-sequence models: use optim="emonavi" in your own Trainer for those.
+# Encoders work as classifiers. For sequence-to-sequence models, use optim="emonavi" in your own Trainer.
 output_dir: runs/lora
 optim: emonavi
 lora_r: 16
