@@ -6,9 +6,10 @@ setup(
     ext_modules=[
         Extension(
             "hf_emonavi.optim._native",
-            ["hf_emonavi/optim/_native.c"],
+            ["hf_emonavi/optim/_native.c", "hf_emonavi/optim/_members.c"],
+            depends=["hf_emonavi/optim/_native.h"],
             # With no contraction into FMA, every CPU computes the same bits, and replicas on unlike ones stay equal.
-            extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-ffp-contract=off"],
+            extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
             extra_link_args=["-fopenmp"],
             py_limited_api=True,
             optional=True,  # with no compiler, or no OpenMP, the step runs on torch's fused operations

@@ -6,19 +6,28 @@ from typing import TYPE_CHECKING, Any
 from hf_emonavi import registration
 
 if TYPE_CHECKING:
-    from hf_emonavi.optim import EmoNavi
+    from hf_emonavi.optim import EmoAiry, EmoCats, EmoClan, EmoFact, EmoLynx, EmoNavi, EmoNeco, EmoSens, EmoZeal
     from hf_emonavi.trainer import EmoNaviTrainer
 
-__all__ = ["EmoNavi", "EmoNaviTrainer"]
-
-# Imported on first use: the command's help needs neither, and a plain loop needs no Transformers.
-_HOMES = {"EmoNavi": "hf_emonavi.optim", "EmoNaviTrainer": "hf_emonavi.trainer"}
+__all__ = [
+    "EmoAiry",
+    "EmoCats",
+    "EmoClan",
+    "EmoFact",
+    "EmoLynx",
+    "EmoNavi",
+    "EmoNaviTrainer",
+    "EmoNeco",
+    "EmoSens",
+    "EmoZeal",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Imports on first use: the command's help needs no torch, and a plain loop no Transformers."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(".trainer" if name.endswith("Trainer") else ".optim", __name__), name)
 
 
 registration.register()

@@ -10,22 +10,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-NAME = "emonavi"
+from hf_emonavi.control.members import MEMBERS
+
+NAMES = {f"emo{member}": member for member in MEMBERS}
 
 
-def _add_name(training_args: Any) -> None:
+def _add_names(training_args: Any) -> None:
     """Transformers has no registry of optimizers, and its parser lists the members of this enum as the choices."""
-    names = training_args.OptimizerNames
-    if NAME in names._value2member_map_:
-        return
-    member: Any = str.__new__(names, NAME)
-    member._name_, member._value_ = NAME.upper(), NAME
-    member.__reduce_ex__ = lambda protocol: (str, (NAME,))  # so that training_args.bin loads without this package
-    type.__setattr__(names, NAME.upper(), member)
-    names._member_map_[NAME.upper()] = names._value2member_map_[NAME] = member
-    names._member_names_.append(NAME.upper())
-    if names(NAME) is not member or member not in list(names):
-        raise ImportError(f"hf-emonavi could not add optim={NAME!r} to this release of Transformers or Python.")
+    enum = training_args.OptimizerNames
+    for name in NAMES:
+        if name in enum._value2member_map_:
+            continue
+        entry: Any = str.__new__(enum, name)
+        entry._name_, entry._value_ = name.upper(), name
+        entry.__reduce_ex__ = lambda _, name=name: (str, (name,))  # so training_args.bin loads without this package
+        type.__setattr__(enum, name.upper(), entry)
+        enum._member_map_[name.upper()] = enum._value2member_map_[name] = entry
+        enum._member_names_.append(name.upper())
+        if enum(name) is not entry or entry not in list(enum):
+            raise ImportError(f"hf-emonavi could not add optim={name!r} to this release of Transformers or Python.")
+
+
+def member_of(optim: object) -> str | None:
+    """The member that `args.optim` names, if any. It may be an enum member or a plain string."""
+    return NAMES.get(getattr(optim, "value", str(optim)))
 
 
 def _wrap_trainer(_: ModuleType) -> None:
@@ -58,7 +66,7 @@ class _AfterImport:
 
 
 def register() -> None:
-    for name, action in (("transformers.training_args", _add_name), ("transformers.trainer", _wrap_trainer)):
+    for name, action in (("transformers.training_args", _add_names), ("transformers.trainer", _wrap_trainer)):
         if name in sys.modules:
             action(sys.modules[name])
         else:

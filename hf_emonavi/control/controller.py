@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from hf_emonavi.control import rate, signal, stop
+from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Rate, Sums
 from hf_emonavi.control.signal import Signal
@@ -94,7 +95,8 @@ def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
 def automatic_rate(control: Control, head: bool, options: Options) -> float:
     if control.signed:
         return options.fallback_lr
-    return control.rate.head_value if head and options.head_rate else control.rate.value
+    found = control.rate.head_value if head and options.head_rate else control.rate.value
+    return MEMBERS[options.member].rate_scale * found
 
 
 def trust(control: Control) -> float:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+from hf_emonavi.control.members import MEMBERS
+
 
 @dataclass(frozen=True)
 class Options:
     """The defaults. `docs/optimizer.md` says what each option does."""
 
+    member: str = "navi"  # set by the class, and so not an option
     lr: float | None = None
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -32,12 +35,23 @@ class Options:
     stop_rule: str = "plateau"
     use_shadow: bool = False
     shadow_max_age: int | None = 32
+    amsgrad: bool = False
+    lynx_betas: tuple[float, float] = (0.9, 0.99)
+    decoupled_weight_decay: bool = False
+    unit_soft: bool = True
+    filter_threshold: float = 1e-4
     path: str = "auto"
     synchronize: bool = True
 
 
-NAMES = tuple(field.name for field in fields(Options))
+NAMES = tuple(field.name for field in fields(Options) if field.name != "member")
 PER_GROUP = ("lr", "betas", "eps", "weight_decay")
+_ONLY_FOR = {
+    "amsgrad": ("navi", "fact", "clan", "zeal", "sens", "airy"),
+    "lynx_betas": ("clan",),
+    "decoupled_weight_decay": ("lynx", "clan", "neco", "cats"),
+    "filter_threshold": ("sens", "airy", "cats"),
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -52,6 +66,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "alpha": 5.0,
         "min_gain": 0.0,
         "stop_rule": "paper",
+        "unit_soft": False,
     },
 }
 
@@ -76,6 +91,8 @@ _SWITCH: _Allowed = ("True or False", lambda value: isinstance(value, bool))
 _ALLOWED: dict[str, _Allowed] = {
     "lr": ("a finite number, 0 or more, or None or 'auto'", lambda value: value in (None, "auto") or _number(value)),
     "betas": ("two numbers in [0, 1)", _betas),
+    "lynx_betas": ("two numbers in [0, 1)", _betas),
+    "filter_threshold": _NUMBER,
     "eps": ("a finite number above 0", lambda value: _number(value) and value > 0),
     "weight_decay": _NUMBER,
     "max_grad_norm": ("a finite number, 0 or more, or None", lambda value: value is None or _number(value)),
@@ -103,18 +120,24 @@ def checked(name: str, value: Any) -> Any:
     allowed, accepts = _ALLOWED.get(name, _SWITCH)
     if not accepts(value):
         raise ValueError(f"EmoNAVI's {name} must be {allowed}, not {value!r}.")
-    if name == "betas":
+    if name.endswith("betas"):
         return (float(value[0]), float(value[1]))
     if (name, value) in (("lr", "auto"), ("max_grad_norm", 0)):
         return None
     return float(value) if _number(value) and name != "shadow_max_age" else value
 
 
-def build(given: Mapping[str, Any]) -> Options:
+def build(given: Mapping[str, Any], member: str = "navi") -> Options:
     """The options of `given["preset"]`, with the rest of `given` on top."""
     refuse_unknown(given, (*NAMES, "preset"))
     preset = given.get("preset", "default")
     if preset not in tuple(PRESETS):
         raise ValueError(f"EmoNAVI's preset must be 'default' or 'paper', not {preset!r}.")
-    merged = {**PRESETS[preset], **given}
-    return Options(**{name: checked(name, value) for name, value in merged.items() if name != "preset"})
+    merged = {**PRESETS[preset], **MEMBERS[member].defaults, **given}
+    options = Options(member, **{name: checked(name, value) for name, value in merged.items() if name != "preset"})
+    for name, members in _ONLY_FOR.items():
+        if member not in members and getattr(options, name) != getattr(Options, name):
+            raise ValueError(f"{name} has no effect on emo{member}, only on {', '.join(f'emo{m}' for m in members)}.")
+    if options.decoupled_weight_decay and not options.lr:
+        raise ValueError("decoupled_weight_decay divides the decay by the rate, so it needs an lr above 0.")
+    return options

@@ -1,5 +1,8 @@
-"""The optimizer: the code that touches weights, under the direction of `hf_emonavi.control`."""
+"""The optimizers: the code that touches weights, under the direction of `hf_emonavi.control`."""
 
 from hf_emonavi.optim.emonavi import EmoNavi
+from hf_emonavi.optim.family import EmoAiry, EmoCats, EmoClan, EmoFact, EmoLynx, EmoNeco, EmoSens, EmoZeal
 
-__all__ = ["EmoNavi"]
+CLASSES = {cls.member: cls for cls in (EmoNavi, *EmoNavi.__subclasses__())}
+
+__all__ = ["CLASSES", "EmoAiry", "EmoCats", "EmoClan", "EmoFact", "EmoLynx", "EmoNavi", "EmoNeco", "EmoSens", "EmoZeal"]

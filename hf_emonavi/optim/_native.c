@@ -1,24 +1,9 @@
-/* The two passes of a step over many float32 or bfloat16 tensors on the CPU. native.py is the only caller, and
+/* The two passes of EmoNavi's step over many float32 or bfloat16 tensors on the CPU. native.py is the only caller, and
  * reference.py and rounding.py have the formulas.
  *
  * Results do not depend on the number of threads or the vector width: work is cut into fixed chunks, and each sum is
  * taken in fixed lanes. */
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "The first bfloat16 of a pair is taken to be the lower half of its word."
-#endif
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define FOR_EACH_CPU __attribute__((target_clones("avx2", "default")))
-#else
-#define FOR_EACH_CPU
-#endif
-#define INLINE static inline __attribute__((always_inline))
+#include "_native.h"
 
 enum { CHUNK = 32768, MIN_CHUNKS_FOR_THREADS = 4 };
 /* The table is these columns of int64, one after another, with a row for each tensor. No average is address 0. */
@@ -30,10 +15,6 @@ typedef struct {
     int64_t start;
     double sums[3];
 } Chunk;
-
-typedef struct {
-    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight;
-} Scalars;
 
 /* Memory is read as 32-bit words, each one float32 or two bfloat16s. A bfloat16 is the upper half of a float32, so
  * both of a pair come out by a shift or a mask, with no shuffling between the lanes of a vector. */
@@ -187,7 +168,7 @@ static PyObject *update(PyObject *module, PyObject *args) {
                           &phase_bytes))
         return NULL;
     if (scalar_bytes != sizeof(Scalars) || phase_bytes != sizeof(Element))
-        return PyErr_Format(PyExc_RuntimeError, "hf-emonavi's compiled kernel is out of date. Install it again.");
+        return PyErr_Format(PyExc_RuntimeError, OUT_OF_DATE);
     Chunk *chunks = cut((const int64_t *)table, bytes, narrow, &count);
     if (!chunks) return NULL;
     Py_BEGIN_ALLOW_THREADS
@@ -200,7 +181,12 @@ static PyObject *update(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"measure", measure, METH_VARARGS}, {"update", update, METH_VARARGS}, {NULL}};
+static PyMethodDef methods[] = {
+    {"measure", measure, METH_VARARGS},
+    {"update", update, METH_VARARGS},
+    {"update_member", update_member, METH_VARARGS},
+    {NULL},
+};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
 from hf_emonavi.optim.engine import shard_count
+from hf_emonavi.optim.move import Group
 from hf_emonavi.optim.state import State, local, prepare
-
-Group = dict[str, Any]
 
 
 @dataclass
 class Block:
-    """Tensors of one group, device, dtype and age, in columns. `averages` is empty if there are none."""
+    """Tensors of one group, device, dtype and age, in columns. The moments' are filled only for EmoNavi."""
 
     group: Group
     dense: bool = True  # all are contiguous
+    matrix: bool = False  # all have two or more axes; told apart only for the members that care
     shards: int = 1  # each weight is one of this many distinct pieces of a parameter
     scale: float = 1.0  # the gradients are this many times too large
     states: list[State] = field(default_factory=list)
@@ -33,6 +34,13 @@ class Block:
 
     def columns(self) -> list[list[Tensor]]:
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, *([self.averages] if self.averages else [])]
+
+    def count_step(self, key: str = "step") -> int:
+        """Add one to each tensor's number of steps, and return it."""
+        count = self.states[0].get(key, 0) + 1
+        for state in self.states:
+            state[key] = count
+        return int(count)
 
     def suits_kernels(self) -> bool:
         dtype = self.weights[0].dtype
@@ -51,7 +59,9 @@ class Block:
 def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[Block]:
     """The group's parameters that have a gradient. This runs for every tensor on every step, so it is kept lean."""
     blocks: dict[tuple[Any, ...], Block] = {}
-    keys = 3 + options.average + 2 * options.use_shadow
+    plain = options.member == "navi"
+    needed = {"step", *MEMBERS[options.member].elementwise, *["average"] * options.average}
+    needed |= {"shadow"} if options.use_shadow else set()
     for param in group["params"]:
         grad, sharded = param.grad, type(param) is DTensor
         if grad is None:
@@ -61,17 +71,20 @@ def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[
         if grad.layout is not torch.strided:
             raise TypeError("EmoNAVI does not support sparse gradients. Build the embedding with sparse=False.")
         state, dtype, device = states[param], param.dtype, param.device
-        if len(state) != keys or state["exp_avg"].dtype is not dtype or state["exp_avg"].device != device:
+        sample = state.get("exp_avg", state.get("momentum", state.get("row", param)))
+        if not state.keys() >= needed or sample.dtype is not dtype or sample.device != device:
             prepare(param, state, options)
         weight, grad, shards = (local(param), local(grad), shard_count(param)) if sharded else (param, grad, 1)
         dense = weight.is_contiguous() and grad.is_contiguous()
-        key = (state["step"], device, dtype, grad.dtype, dense, shards, sharded)
-        block = blocks.get(key) or blocks.setdefault(key, Block(group, dense, shards))
+        matrix = not plain and weight.ndim > 1
+        counts = state["step"] if plain else (state["step"], state.get("fact_step"), state.get("factor_step"))
+        key = (counts, device, dtype, grad.dtype, dense, matrix, shards, sharded)
+        block = blocks.get(key) or blocks.setdefault(key, Block(group, dense, matrix, shards))
         block.states.append(state)
         block.weights.append(weight)
         block.grads.append(grad)
     for (*_, sharded), block in blocks.items():
-        names = ("exp_avg", "exp_avg_sq", "average")[: 2 + options.average]
-        for name, column in zip(names, (block.exp_avgs, block.exp_avg_sqs, block.averages), strict=False):
+        columns = {"exp_avg": block.exp_avgs, "exp_avg_sq": block.exp_avg_sqs} if plain else {}
+        for name, column in (columns | ({"average": block.averages} if options.average else {})).items():
             column += [state[name].to_local() if sharded else state[name] for state in block.states]
     return list(blocks.values())

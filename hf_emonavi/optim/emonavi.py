@@ -19,6 +19,7 @@ from hf_emonavi.control.rate import Sums
 from hf_emonavi.optim import blocks, state, stored, update
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.engine import Engine, shard_count
+from hf_emonavi.optim.move import Move, base_rate
 
 _FROM_PRESET: Any = object()
 _HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
@@ -58,11 +59,12 @@ class EmoNavi(torch.optim.Optimizer):
     tensor([5., 5., 5.])
     """
 
+    member = "navi"
     # Has a GradScaler tell step() of its scale, so that a loop that leaves out unscale_() still trains correctly.
     _step_supports_amp_scaling = True
 
     def __init__(self, params: ParamsT, lr: float | None = _FROM_PRESET, **options: Any) -> None:
-        self.options = build(options if lr is _FROM_PRESET else {**options, "lr": lr})
+        self.options = build(options if lr is _FROM_PRESET else {**options, "lr": lr}, self.member)
         self.control = Control()
         self.engine = Engine()
         self.observed: Observed | None = None
@@ -155,9 +157,9 @@ class EmoNavi(torch.optim.Optimizer):
         self._warn_of_trouble()
         groups = self.engine.all_groups or self.param_groups
         first = {group["head"]: group for group in reversed(groups)}
-        self._rates = {"base_lr": update.base_rate(first.get(False, groups[0]), self.control, self.options)}
+        self._rates = {"base_lr": float(base_rate(first.get(False, groups[0]), self.control, self.options))}
         if len(first) == 2:
-            self._rates["head_lr"] = update.base_rate(first[True], self.control, self.options)
+            self._rates["head_lr"] = float(base_rate(first[True], self.control, self.options))
         return scale * controller.clip_divisor(norm / scale, self.options) / controller.trust(self.control)
 
     def apply(self, divisor: float, gathered: list[Block] | None = None) -> None:
@@ -213,7 +215,8 @@ class EmoNavi(torch.optim.Optimizer):
         with torch.no_grad():
             weights = [state.local(param) for param in self.engine.pieces or self._params()]
         found = (Block({}, weight.is_contiguous(), weights=[weight], grads=[weight]) for weight in weights)
-        return sorted({update.path_name(block, self.options) for block in found})
+        move = Move.of(self.defaults, False, self.control, 1.0, self.options)
+        return sorted({update.path_name(block, move, self.options) for block in found})
 
     def set_epoch(self, passes: int) -> None:
         """Say how many whole passes over the data are done, so that memorising can be told from learning."""
@@ -284,11 +287,9 @@ class EmoNavi(torch.optim.Optimizer):
             self.holds_average = averaged
 
     def restart(self) -> None:
-        """Begin a new stage from the averaged weights. Adam's moments stay; the controller and average start afresh."""
+        """Begin a new stage from the averaged weights. The moments stay; the controller and average start afresh."""
         self.eval()
-        for kept in self.state.values():
-            for key in kept.keys() - {"step", *state.MOMENTS}:
-                del kept[key]
+        self.state.update({param: state.moments(kept) for param, kept in self.state.items()})
         self.control, self.observed, self.holds_average, self._rates = Control(), None, False, {"base_lr": 0.0}
 
     def state_dict(self) -> dict[str, Any]:
@@ -301,6 +302,10 @@ class EmoNavi(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the state and the saved options. Load the model's weights first."""
         saved = stored.load(state_dict["param_groups"])
+        if saved.options.member != self.member:
+            raise ValueError(
+                f"This state was saved by emo{saved.options.member}, and the optimizer is emo{self.member}."
+            )
         groups = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
         restored = {}
         for key, param in zip((key for group in groups for key in group["params"]), self._params(), strict=False):

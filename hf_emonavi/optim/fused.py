@@ -14,15 +14,15 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from hf_emonavi.optim import rounding
 from hf_emonavi.optim.blocks import Block
-from hf_emonavi.optim.reference import Move
+from hf_emonavi.optim.move import Move
 
 BATCH_SIZE = {"cpu": 2**18, "cuda": 2**24}  # in elements
 
 Columns = Sequence[Sequence[Tensor]]
 
 
-def accepts(block: Block) -> bool:
-    return block.dense and block.weights[0].device.type in BATCH_SIZE
+def accepts(block: Block, move: Move | None) -> bool:
+    return block.dense and block.weights[0].device.type in BATCH_SIZE and (move is None or move.is_adam)
 
 
 def _batches(columns: Columns) -> Iterator[tuple[int, Columns]]:
@@ -71,7 +71,7 @@ def measure(block: Block) -> tuple[float, float, float]:
 
 
 def update(block: Block, move: Move) -> None:
-    like = block.weights[0]
+    like, count = block.weights[0], block.count_step()
     # The kernel corrects the moments' bias from a step count. With one this high it corrects nothing, and leaves that
     # to `Move.folded`.
     never = torch.full((), 1e30, dtype=torch.float32, device=like.device)
@@ -79,10 +79,10 @@ def update(block: Block, move: Move) -> None:
     rooms = _scratch(block, 5).unbind() if rounding.is_narrow(like) else ()
     for start, columns in _batches(block.columns()):
         if not rooms:
-            _step(columns, move, never, divisor)
+            _step(columns, move, count, never, divisor)
             continue
         widened = [[flat] for flat in map(_flat, columns, rooms)]
-        _step(widened, move, never, divisor)
+        _step(widened, move, count, never, divisor)
         every = rounding.hashes(start, max(map(Tensor.numel, columns[0])), like.device)
         hashed = torch.cat([every[: tensor.numel()] for tensor in columns[0]])
         for index, phase in zip((0, *range(2, len(columns))), rounding.phases(move.step), strict=False):
@@ -91,9 +91,9 @@ def update(block: Block, move: Move) -> None:
             torch._foreach_copy_(targets, _unflatten_dense_tensors(values, targets))
 
 
-def _step(columns: Columns, move: Move, never: Tensor, divisor: Tensor | None) -> None:
+def _step(columns: Columns, move: Move, count: int, never: Tensor, divisor: Tensor | None) -> None:
     weights, grads, exp_avgs, exp_avg_sqs, *averages = map(list, columns)
-    (lr, eps), decay, dtype = move.folded(), move.rate * move.weight_decay, weights[0].dtype
+    (lr, eps), decay, dtype = move.folded(count), move.rate * move.weight_decay, weights[0].dtype
     if grads[0].dtype != dtype:
         grads = [grad.to(dtype) for grad in grads]
     if divisor is not None and dtype == torch.float64:  # the kernel's divisor has only 32 bits
@@ -109,8 +109,8 @@ def _step(columns: Columns, move: Move, never: Tensor, divisor: Tensor | None) -
         [],
         [never] * len(weights),
         lr=lr,
-        beta1=move.betas[0],
-        beta2=move.betas[1],
+        beta1=move.plan.betas[0],
+        beta2=move.plan.betas[1],
         weight_decay=decay / lr if lr else 0.0,
         eps=eps,
         amsgrad=False,

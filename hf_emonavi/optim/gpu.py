@@ -12,15 +12,16 @@ from torch import Tensor
 
 from hf_emonavi.optim import rounding
 from hf_emonavi.optim.blocks import Block
-from hf_emonavi.optim.reference import Move
+from hf_emonavi.optim.move import Move
 
 CHUNK = 2048  # elements for each program
 AVAILABLE = importlib.util.find_spec("triton") is not None
 
 
-def accepts(block: Block) -> bool:
+def accepts(block: Block, move: Move | None) -> bool:
     device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-    return AVAILABLE and block.suits_kernels() and block.weights[0].device.type == device
+    suited = block.suits_kernels() and block.weights[0].device.type == device
+    return AVAILABLE and suited and (move is None or move.is_adam)
 
 
 @functools.lru_cache(maxsize=16)
@@ -53,5 +54,5 @@ def measure(block: Block) -> tuple[float, float, float]:
 def update(block: Block, move: Move) -> None:
     table = block.addresses(moments=True)
     chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, block.weights[0].device)
-    _launch("update", block, table, chunks, *move.for_kernels(), *rounding.phases(move.step))
+    _launch("update", block, table, chunks, *move.for_kernels(block.count_step()), *rounding.phases(move.step))
     torch.autograd.graph.increment_version(block.weights)

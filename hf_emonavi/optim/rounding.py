@@ -48,8 +48,9 @@ def rounded(value: Tensor, dtype: torch.dtype, hashed: Tensor, phase: int) -> Te
     return (bits.view(torch.float32) / factor).to(dtype)
 
 
-def write(target: Tensor, value: Tensor, phase: int) -> None:
-    """`target.copy_(value)`, with dithered rounding if the target has 16 bits."""
+def write(target: Tensor, value: Tensor, step: int, name: str) -> None:
+    """`target.copy_(value)`, with dithered rounding if the target has 16 bits. `name` is its key in the state."""
     if is_narrow(target):
-        value = rounded(value, target.dtype, hashes(0, target.numel(), target.device), phase)
+        stream = {"weight": 0, "average": 3}.get(name, 2 if name.endswith("_sq") else 1)
+        value = rounded(value, target.dtype, hashes(0, target.numel(), target.device), phases(step)[stream])
     target.copy_(value)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from hf_emonavi.control.members import MEMBERS, refusal_of_shards
 from hf_emonavi.control.options import Options
 
 State = dict[str, Any]
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_COPIES = ("average", "shadow")  # of the weights
 SWAP_SIZE = 2**22  # elements
 
 
@@ -21,35 +22,58 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _fitted(param: Tensor, key: str, value: Tensor, copy: bool) -> Tensor:
-    # State has its parameter's dtype, but the square of a gradient is out of float16's range.
-    dtype = torch.bfloat16 if param.dtype == torch.float16 and key in MOMENTS else param.dtype
-    return value.detach().to(param.device, dtype, copy=copy).contiguous()
+def _form(param: Tensor, key: str) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and dtype of a buffer."""
+    if key in ("row", "column"):
+        shape = (len(param), *[1] * (param.ndim - 1)) if key == "row" else (1, *param.shape[1:])
+        return shape, torch.promote_types(param.dtype, torch.float32)
+    # Otherwise the parameter's, but the square of a gradient is out of float16's range.
+    return tuple(param.shape), torch.bfloat16 if param.dtype == torch.float16 and key not in _COPIES else param.dtype
+
+
+def buffer(param: Tensor, state: State, key: str) -> Tensor:
+    """`state[key]`, which starts as the weights or as 0."""
+    if key not in state:
+        shape, dtype = _form(param, key)
+        like = param.detach() if shape == param.shape else param.new_empty(shape)
+        made = like.to(dtype, copy=True, memory_format=torch.contiguous_format).contiguous()
+        state[key] = made if key in _COPIES else made.zero_()
+    return state[key]
+
+
+def moments(state: State) -> State:
+    """What a tensor takes along to a new stage: all but the copies of its weights."""
+    return {key: value for key, value in state.items() if not key.startswith(_COPIES)}
 
 
 def prepare(param: Tensor, state: State, options: Options) -> None:
     """Create whatever `state` lacks, and fit the rest to a parameter that has changed its device or dtype.
 
-    The keys never change after the first call, as sharded checkpoints require.
+    For a member that can be sharded the keys never change after the first call, as its checkpoints require.
     """
     if param.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"EmoNAVI trains real weights of 16, 32 or 64 bits, not {param.dtype}.")
     if getattr(param, "_fsdp_flattened", False) or type(param).__name__ == "FlatParameter":
         raise ValueError("EmoNAVI does not support FSDP1. Use FSDP2 (torch.distributed.fsdp.fully_shard).")
+    member = MEMBERS[options.member]
+    if isinstance(param, DTensor) and not member.elementwise:
+        raise ValueError(refusal_of_shards(options.member))
     for key, value in state.items():
         if isinstance(value, Tensor):
-            if value.shape != param.shape:
+            shape, dtype = _form(param, key)
+            if value.shape != shape:
                 raise ValueError(
-                    f"This optimizer state is for another model: it has a tensor of shape {tuple(value.shape)} "
+                    f"This optimizer state is for another model: it has {key} of shape {tuple(value.shape)} "
                     f"for a parameter of shape {tuple(param.shape)}."
                 )
-            state[key] = _fitted(param, key, value, copy=False)
-    if not state:
-        state.update({key: _fitted(param, key, param, copy=True).zero_() for key in MOMENTS}, step=0)
-    if options.average and "average" not in state:
-        state["average"] = _fitted(param, "average", param, copy=True)
-    if options.use_shadow and "shadow" not in state:
-        state.update(shadow=_fitted(param, "shadow", param, copy=True), shadow_generation=-1)
+            state[key] = value.to(param.device, dtype).contiguous()
+    state.setdefault("step", 0)
+    wanted = {"average": options.average, "shadow": options.use_shadow}
+    wanted["max_exp_avg_sq"] = options.amsgrad and "exp_avg_sq" in member.elementwise
+    for key in (*member.elementwise, *(key for key in wanted if wanted[key])):
+        buffer(param, state, key)
+    if options.use_shadow:
+        state.setdefault("shadow_generation", -1)
 
 
 def swap_average(param: Tensor, state: State) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from hf_emonavi.optim.state import MOMENTS
+from hf_emonavi.optim.state import moments
 from hf_emonavi.recipes.storage import FORMAT_VERSION, refuse_newer
 from hf_emonavi.trainer import find_optimizer
 
@@ -24,11 +24,12 @@ def save(trainer: Any, folder: Path) -> None:
     saved = {}
     for name, param in trainer.model.named_parameters():
         if state := optimizer.state.get(param):
-            whole = {key: state[key].full_tensor() if isinstance(param, DTensor) else state[key] for key in MOMENTS}
+            kept = {key: v.full_tensor() if isinstance(v, DTensor) else v for key, v in moments(state).items()}
             if trainer.is_world_process_zero():
-                saved[name] = {"step": state["step"], **{key: moment.cpu() for key, moment in whole.items()}}
+                tensors = {key: value.cpu() for key, value in kept.items() if torch.is_tensor(value)}
+                saved[name] = {**kept, **tensors, "shape": tuple(param.shape)}
     if trainer.is_world_process_zero():
-        torch.save({"format_version": FORMAT_VERSION, "tensors": saved}, folder / FILE)
+        torch.save({"format_version": FORMAT_VERSION, "member": optimizer.member, "tensors": saved}, folder / FILE)
 
 
 def restore(trainer: Any, folder: Path) -> None:
@@ -41,11 +42,15 @@ def restore(trainer: Any, folder: Path) -> None:
     refuse_newer(folder / FILE, saved["format_version"])
     kept = 0
     for name, param in trainer.model.named_parameters():
-        state = saved["tensors"].get(name)
-        if state and param.requires_grad and state[MOMENTS[0]].shape == param.shape:
-            moments = {key: state[key].to(param.device, copy=True) for key in MOMENTS}
-            if isinstance(param, DTensor):
-                moments = {key: distribute_tensor(moments[key], param.device_mesh, param.placements) for key in MOMENTS}
-            optimizer.state[param] = {"step": state["step"], **moments}
+        entry = saved["tensors"].get(name) if saved["member"] == optimizer.member else None
+        if entry and param.requires_grad and entry.pop("shape") == param.shape:
+            optimizer.state[param] = {key: _placed(value, param) for key, value in entry.items()}
             kept += 1
     logger.info("%d tensors keep their moments from %s.", kept, folder.name)
+
+
+def _placed(value: Any, param: torch.Tensor) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    value = value.to(param.device, copy=True)
+    return distribute_tensor(value, param.device_mesh, param.placements) if isinstance(param, DTensor) else value

@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from hf_emonavi.control.options import build
 from hf_emonavi.optim import EmoNavi
-from hf_emonavi.registration import NAME
+from hf_emonavi.registration import member_of
 from hf_emonavi.trainer import card, layouts
 from hf_emonavi.trainer.callback import EmoNaviCallback
 from hf_emonavi.trainer.settings import Settings, as_arguments, resolve, substituted
@@ -23,8 +23,8 @@ Method = Callable[..., Any]
 
 
 def is_emonavi(optim: object) -> bool:
-    """Whether `args.optim` names this package's optimizer. It may be an enum member or a plain string."""
-    return optim == NAME
+    """Whether `args.optim` names one of this package's optimizers."""
+    return member_of(optim) is not None
 
 
 def find_optimizer(trainer: Trainer) -> EmoNavi | None:
@@ -52,7 +52,8 @@ def card_section(trainer: Trainer) -> str:
 
 def _settings(trainer: Trainer) -> Settings:
     if _given_class(trainer):
-        return resolve(trainer.args, build(trainer.optimizer_cls_and_kwargs[1]))
+        cls, given = trainer.optimizer_cls_and_kwargs
+        return resolve(trainer.args, build(given, cls.member))
     optimizer = find_optimizer(trainer)
     created = (
         is_emonavi(trainer.args.optim) and optimizer is not None and optimizer.options == resolve(trainer.args).options

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
-from hf_emonavi.optim import EmoNavi
+from hf_emonavi.optim import CLASSES, EmoNavi
 from hf_emonavi.trainer import bridge, head, settings
 
 _WRAPPED = "_emonavi_wrapped"
@@ -26,7 +26,8 @@ def wrap_trainer() -> None:
     @functools.wraps(stock_lookup)
     def get_optimizer_cls_and_kwargs(args: TrainingArguments, *rest: Any, **named: Any) -> Any:
         if bridge.is_emonavi(args.optim):
-            return EmoNavi, asdict(settings.resolve(args).options)
+            options = asdict(settings.resolve(args).options)
+            return CLASSES[options.pop("member")], options
         return stock_lookup(args, *rest, **named)
 
     @functools.wraps(stock_create)

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from hf_emonavi.control.members import MEMBERS, refusal_of_shards
 from hf_emonavi.trainer.settings import Settings, substituted
 
 _ZERO = "zero_optimization."
@@ -44,6 +45,8 @@ def checked(trainer: Trainer, settings: Settings) -> contextlib.AbstractContextM
         raise ValueError("EmoNAVI does not support a model loaded with distributed_config. Use DDP, FSDP2 or ZeRO.")
     if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
         raise ValueError("EmoNAVI does not support FSDP1. Set fsdp_version to 2.")
+    if (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled) and not MEMBERS[settings.options.member].elementwise:
+        raise ValueError(refusal_of_shards(settings.options.member))
     if not trainer.is_deepspeed_enabled:
         return contextlib.nullcontext()
 

@@ -11,6 +11,7 @@ from typing import Any
 from transformers import SchedulerType, TrainingArguments
 
 from hf_emonavi.control.options import NAMES, Options, build, checked, refuse_unknown
+from hf_emonavi.registration import member_of
 
 MAX_OPTIM_ARGS = 2000  # characters
 TRAINER_SWITCHES = ("auto_stop", "keep_schedule")
@@ -85,7 +86,9 @@ def resolve(args: TrainingArguments, own: Options | None = None) -> Settings:
             given[option] = values if option == "betas" else values[0]
     if any(name in cls.__name__ for cls in type(args).__mro__ for name in POLICY_GRADIENT):
         given.setdefault("signed_loss", True)
-    options = build({"fallback_lr": args.learning_rate, **given})
+    options = build(
+        {"fallback_lr": args.learning_rate, **given}, own.member if own else member_of(args.optim) or "navi"
+    )
     rate_is_set = "lr" in given and options.lr is not None
     if own is not None:
         if lost := sorted(name for name in typed if name == "preset" or getattr(options, name) != getattr(own, name)):

@@ -10,7 +10,6 @@ from typing import Any
 from transformers import Trainer
 from transformers.training_args import OptimizerNames
 
-from hf_emonavi.registration import NAME
 from hf_emonavi.trainer.bridge import is_emonavi
 
 
@@ -27,4 +26,4 @@ class EmoNaviTrainer(Trainer):
                 f"EmoNaviTrainer uses EmoNAVI, not optim={OptimizerNames(given.optim).value!r}.", stacklevel=2
             )
         self.args = copy.copy(given)  # the caller may use theirs again, with another trainer
-        self.args.optim = OptimizerNames(NAME)
+        self.args.optim = OptimizerNames("emonavi")

@@ -27,9 +27,9 @@ def train(net, optimizer, steps, scale=1.0):
         optimizer.step()
 
 
-def run(steps, dtype=torch.float64, device="cpu", scale=1.0, **options):
+def run(steps, dtype=torch.float64, device="cpu", scale=1.0, cls=EmoNavi, **options):
     net = network(dtype, device)
-    optimizer = EmoNavi(net.parameters(), **options)
+    optimizer = cls(net.parameters(), **options)
     train(net, optimizer, steps, scale)
     return net, optimizer
 

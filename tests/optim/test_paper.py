@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from hf_emonavi import EmoNavi
+from hf_emonavi.optim import CLASSES
 from tests.devices import each_path, on_each_device
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "fixtures" / "golden.json").read_text())
-CASES = [case for case in GOLDEN["cases"] if case["member"] == "navi"]
+CASES = GOLDEN["cases"]
 
 
 @on_each_device
@@ -22,7 +23,7 @@ def test_golden(case, path, device):
 
     inputs = GOLDEN["inputs"]
     params = [tensor.requires_grad_() for tensor in tensors(inputs["params"])]
-    optimizer = EmoNavi(params, preset="paper", path=path, **case["hyperparameters"])
+    optimizer = CLASSES[case["member"]](params, preset="paper", path=path, **case["hyperparameters"])
     for step, (loss, grads) in enumerate(zip(inputs["losses"], inputs["grads"], strict=True), 1):
         for param, grad in zip(params, tensors(grads), strict=True):
             param.grad = grad
