@@ -12,7 +12,7 @@ class Case:
     title: str
     model: str
     kind: Literal["causal", "seq2seq", "classifier"]
-    data: Literal["gsm8k", "e2e", "banking77"]
+    data: Literal["gsm8k", "e2e", "banking77", "banking77-reversed"]
     rows: int
     batch: int
     steps: int
@@ -20,6 +20,8 @@ class Case:
     lora_rank: int = 0  # 0 trains every weight
     max_length: int = 192
     held_out_rows: int = 512
+    unrelated_rows: int = 128  # 0 for a model published without its pre-training head
+    compared: bool = True  # with the peers, the ablations and on more seeds, not only with the sweep
     any_time: bool = False
     bad_batches: bool = False
 
@@ -31,10 +33,32 @@ class Case:
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 DISTILGPT2 = "distilbert/distilgpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PYTHIA = "EleutherAI/pythia-14m"
 T5 = "google-t5/t5-small"
 
 # fmt: off
-MAIN = (
+CPU = (
+    Case("ten-epochs", "distilgpt2, LoRA 8, Banking77 questions", DISTILGPT2, "causal", "banking77-reversed",
+         rows=100, batch=4, steps=250, first_rate=3e-4, lora_rank=8, max_length=32, held_out_rows=200,
+         unrelated_rows=16, compared=False),
+    Case("few-labels", "DistilBERT, full, Banking77", DISTILBERT, "classifier", "banking77",
+         rows=400, batch=8, steps=150, first_rate=3e-4, max_length=24, held_out_rows=600,
+         unrelated_rows=32, compared=False),
+    Case("long", "Pythia-14M, LoRA 16, Banking77 questions", PYTHIA, "causal", "banking77-reversed",
+         rows=2000, batch=2, steps=1000, first_rate=3e-4, lora_rank=16, max_length=32, held_out_rows=400,
+         unrelated_rows=32, any_time=True, bad_batches=True),
+    Case("seq2seq", "t5-small, full, E2E", T5, "seq2seq", "e2e",
+         rows=400, batch=4, steps=100, first_rate=1e-3, held_out_rows=128, unrelated_rows=32, compared=False),
+    Case("batch-32", "MiniLM-L6, full, Banking77", MINILM, "classifier", "banking77",
+         rows=2560, batch=32, steps=80, first_rate=1e-3, max_length=24, held_out_rows=1000,
+         unrelated_rows=0, compared=False, any_time=True),
+    Case("smollm2", "SmolLM2-135M, LoRA 16, E2E", SMOLLM2, "causal", "e2e",
+         rows=120, batch=2, steps=60, first_rate=1e-3, lora_rank=16, held_out_rows=64, unrelated_rows=16,
+         compared=False),
+)
+
+GPU = (
     Case("smollm2-lora", "SmolLM2-135M, LoRA 16, GSM8K", SMOLLM2, "causal", "gsm8k",
          rows=800, batch=8, steps=100, first_rate=1e-3, lora_rank=16, held_out_rows=256),
     Case("smollm2-full", "SmolLM2-135M, full, E2E", SMOLLM2, "causal", "e2e",
@@ -52,4 +76,4 @@ MAIN = (
 )
 # fmt: on
 
-SUITES = {"main": MAIN}
+SUITES = {"cpu": CPU, "gpu": GPU}

@@ -16,14 +16,14 @@ Pair = tuple[str, str]
 Row = dict[str, Any]
 
 IGNORED = -100
-UNRELATED_TEXTS = 128
 UNRELATED_LENGTH = 96  # tokens
 MASK_EVERY = 7  # tokens, near the 15% of BERT's pre-training
 
 _LAYOUTS = {
-    "gsm8k": ("train.jsonl", "test.jsonl", "question", "answer"),
-    "e2e": ("train.csv", "eval.csv", "mr", "ref"),
-    "banking77": ("train.csv", "test.csv", "text", "category"),
+    "gsm8k": ("gsm8k/train.jsonl", "gsm8k/test.jsonl", "question", "answer"),
+    "e2e": ("e2e/train.csv", "e2e/eval.csv", "mr", "ref"),
+    "banking77": ("banking77/train.csv", "banking77/test.csv", "text", "category"),
+    "banking77-reversed": ("banking77/train.csv", "banking77/test.csv", "category", "text"),
 }
 
 
@@ -40,7 +40,7 @@ def read_pairs(folder: Path, name: str) -> tuple[list[Pair], list[Pair]]:
     *files, source, target = _LAYOUTS[name]
     parts = []
     for file in files:
-        with (folder / name / file).open(encoding="utf-8", newline="") as lines:
+        with (folder / file).open(encoding="utf-8", newline="") as lines:
             records = csv.DictReader(lines) if file.endswith(".csv") else map(json.loads, lines)
             pairs = [(record[source], record[target]) for record in records]
         parts.append(random.Random(0).sample(pairs, len(pairs)))
@@ -53,13 +53,13 @@ def _messages(message: dict[str, Any]) -> Iterator[str]:
         yield from _messages(reply)
 
 
-def unrelated_rows(folder: Path, kind: str, tokenizer: Any) -> list[Row]:
+def unrelated_rows(folder: Path, case: Case, tokenizer: Any) -> list[Row]:
     """OpenAssistant messages, posed as the model's own pre-training task."""
     with (folder / "oasst" / "en_100_tree.jsonl").open(encoding="utf-8") as lines:
         texts = [text for line in lines for text in _messages(json.loads(line)["prompt"]) if len(text.split()) >= 30]
-    chosen = random.Random(0).sample(texts, min(UNRELATED_TEXTS, len(texts)))
+    chosen = random.Random(0).sample(texts, min(case.unrelated_rows, len(texts)))
     encoded = tokenizer(chosen, truncation=True, max_length=UNRELATED_LENGTH)["input_ids"]
-    return [_pretraining_row(ids, kind, tokenizer) for ids in encoded]
+    return [_pretraining_row(ids, case.kind, tokenizer) for ids in encoded]
 
 
 def _pretraining_row(ids: list[int], kind: str, tokenizer: Any) -> Row:
@@ -99,6 +99,6 @@ def load(folder: Path, case: Case, tokenizer: Any) -> Corpus:
     return Corpus(
         [encode(pair) for pair in train[: case.rows]],
         [encode(pair) for pair in held_out[: case.held_out_rows]],
-        unrelated_rows(folder, case.kind, tokenizer),
+        unrelated_rows(folder, case, tokenizer) if case.unrelated_rows else [],
         len(names) if case.kind == "classifier" else len(tokenizer),
     )

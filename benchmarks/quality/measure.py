@@ -9,12 +9,12 @@ import torch
 
 from benchmarks.quality.corpora import IGNORED, Row
 
-TOKENS_PER_BATCH = 4096
+TOKENS_PER_BATCH = 1024
 
 
 def batches(rows: list[Row], collate: Callable[[list[Row]], Any], device: torch.device) -> list[Any]:
     ordered = sorted(rows, key=lambda row: len(row["input_ids"]))
-    size = TOKENS_PER_BATCH // len(ordered[-1]["input_ids"])
+    size = TOKENS_PER_BATCH // len(ordered[-1]["input_ids"]) if rows else 1
     return [collate(ordered[at : at + size]).to(device) for at in range(0, len(ordered), size)]
 
 

@@ -21,8 +21,8 @@ class Job:
 class Result:
     loss: float  # held out; infinite if the run diverged
     accuracy: float
-    unrelated_before: float
-    unrelated_after: float
+    unrelated_before: float | None
+    unrelated_after: float | None
     earlier: dict[str, float]  # the held-out loss by step, in cases that test stopping at any time
     hardware: str
 

@@ -110,7 +110,7 @@ def _comparison(methods: dict[str, str], cases: Sequence[Case], results: Results
 
 def forgetting(cases: Sequence[Case], results: Results) -> str:
     rows, ratios = [], []
-    for case in cases:
+    for case in (case for case in cases if case.unrelated_rows):
         both = paired(by_seed(case, "adamw", results), by_seed(case, "emonavi", results))
         adamw, ours = ([run.unrelated_after for run in runs] for runs in both)
         ratios.append(fmean(ours) / fmean(adamw) if ours else None)

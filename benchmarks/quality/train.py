@@ -61,7 +61,7 @@ class Bench:
         self.unrelated = measure.batches(self.corpus.unrelated, per_token, DEVICE)
         self.pretrained = _PRETRAINED[case.kind].from_pretrained(self.source, dtype=torch.float32).to(DEVICE)
         self.pretrained.config.use_cache = False
-        self.unrelated_before = self.score(self.pretrained, self.unrelated)[0]
+        self.unrelated_before = _figure(self.score(self.pretrained, self.unrelated)[0]) if self.unrelated else None
 
     def score(self, model: Any, data: list[Any]) -> tuple[float, float]:
         return measure.score(model, data, shifted=self.case.kind == "causal")
@@ -79,12 +79,14 @@ class Bench:
             model = get_peft_model(model, config)
         return model.to(DEVICE)
 
-    def unrelated_loss(self, model: Any) -> float:
+    def unrelated_loss(self, model: Any) -> float | None:
+        if not self.unrelated:
+            return None
         if self.case.kind == "classifier":  # the trained encoder, under the head it was pretrained with
             encoder = (model.merge_and_unload() if self.case.lora_rank else model).base_model.state_dict()
             model = copy.deepcopy(self.pretrained)
             model.base_model.load_state_dict({name: encoder[name] for name in model.base_model.state_dict()})
-        return self.score(model, self.unrelated)[0]
+        return _figure(self.score(model, self.unrelated)[0])
 
 
 class Earlier(TrainerCallback):
@@ -138,8 +140,8 @@ def run(case: Case, job: Job, folders: Folders) -> Result:
         try:
             trainer.train()
         except TrainingFailed:
-            return Result(math.inf, 0.0, _figure(bench.unrelated_before), math.inf, earlier.losses, hardware())
+            return Result(math.inf, 0.0, bench.unrelated_before, math.inf, earlier.losses, hardware())
     if job.method.startswith("schedulefree"):
         trainer.optimizer.eval()
-    figures = (*bench.score(model, bench.held_out), bench.unrelated_before, bench.unrelated_loss(model))
-    return Result(*map(_figure, figures), earlier.losses, hardware())
+    loss, accuracy = map(_figure, bench.score(model, bench.held_out))
+    return Result(loss, accuracy, bench.unrelated_before, bench.unrelated_loss(model), earlier.losses, hardware())

@@ -6,12 +6,16 @@ from row to row. What the loss falls between passes beyond that is memory of the
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 
+from hf_emonavi.control import scalar
+
 ALLOWANCE = 0.04  # of memorising, in log loss, for a run that has learnt nothing
-FLOOR = 0.02
+CLASSIFIER_LENIENCE = 4.0  # class labels are nearly certain, so fitting them closely goes on paying for longer
+FLOOR = 0.03
 SMOOTHING = 0.3
+RETAINED = 0.7  # the most that a batch's own loss keeps of what its step aimed at
+STEEP = -0.02  # the κ below which the brake does not close
 SHORTEST_PASS = 4  # steps; fewer show no trend
 # Momentum delivers an update over the next ten steps or so, which makes part of the drop between passes look like a
 # slope within one: about this share of it, for passes of up to SMEARED_STEPS, and less for longer ones.
@@ -29,8 +33,9 @@ class Line:
     step_variance: float = 0.0
     covariance: float = 0.0
     loss_variance: float = 0.0
+    aim: float = 0.0  # the plain mean of the share of the loss that the steps aimed at
 
-    def add(self, loss: float, power: int) -> Line:
+    def add(self, loss: float, aim: float, power: int) -> Line:
         """Steps weigh as their number to `power`."""
         count = self.count + 1
         weight = (power + 1) / (count + power)
@@ -42,6 +47,7 @@ class Line:
             (1 - weight) * (self.step_variance + weight * later * later),
             (1 - weight) * (self.covariance + weight * later * higher),
             (1 - weight) * (self.loss_variance + weight * higher * higher),
+            self.aim + (aim - self.aim) / count,
         )
 
     @property
@@ -60,7 +66,7 @@ class Line:
     def scatter(self) -> float:
         """The standard deviation of one loss about the line, relative to the mean."""
         residual = max(self.loss_variance - self.covariance * self._slope * self.loss, 0.0)
-        return math.sqrt(residual * self.count / (self.count - 2)) / self.loss
+        return scalar.sqrt(residual * self.count / (self.count - 2)) / self.loss
 
 
 @dataclass(frozen=True)
@@ -73,14 +79,18 @@ class Brake:
     current: Line = field(default_factory=Line)
 
 
-def advance(brake: Brake, loss: float, passes: int) -> Brake:
+def advance(brake: Brake, loss: float, aim: float, tangent: float, passes: int, classifier: bool) -> Brake:
+    """`aim` is the share of the loss that the latest step aimed at."""
     if passes != brake.passes:
         learnt, memorised = _accounts(brake) if brake.last.count else (_first_lesson(brake.current), 0.0)
         brake = Brake(brake.factor, learnt, memorised, passes, brake.current)
     # The first pass opens with a plunge that says nothing of what another pass would bring, so its end counts most.
-    brake = replace(brake, current=brake.current.add(loss, power=0 if brake.last.count else 2))
+    brake = replace(brake, current=brake.current.add(loss, aim, power=0 if brake.last.count else 2))
     learnt, memorised = _accounts(brake)
-    wanted = max(1 - memorised / (ALLOWANCE + learnt * learnt), FLOOR)
+    # A loss that still falls steeply along the run's own path is not near the point where memorising begins to hurt.
+    held = brake.factor if tangent < STEEP and brake.factor > 0.5 else 0.0
+    allowance = (ALLOWANCE + learnt * learnt) * (CLASSIFIER_LENIENCE if classifier else 1.0)
+    wanted = max(1 - memorised / allowance, held, FLOOR)
     return replace(brake, factor=brake.factor + SMOOTHING * (wanted - brake.factor))
 
 
@@ -88,7 +98,7 @@ def _first_lesson(first: Line) -> float:
     """The fall over the first pass at the pace of its end, less about one standard error."""
     if first.count < SHORTEST_PASS or first.loss <= 0:
         return 0.0
-    return max(first.fall_to_middle - 4 * first.scatter / math.sqrt(first.count), 0.0)
+    return max(first.fall_to_middle - 4 * first.scatter / scalar.sqrt(first.count), 0.0)
 
 
 def _accounts(brake: Brake) -> tuple[float, float]:
@@ -96,12 +106,15 @@ def _accounts(brake: Brake) -> tuple[float, float]:
     last, current = brake.last, brake.current
     if last.count < SHORTEST_PASS or min(last.loss, current.loss) <= 0:
         return brake.learnt, brake.memorised
-    drop = math.log(last.loss / current.loss)
+    drop = scalar.log(last.loss / current.loss)
     if drop < 0:  # without this, noise would add up to memorising
         return brake.learnt, max(brake.memorised + drop, 0.0)
     within = last.fall_from_middle + current.fall_to_middle
-    within -= SMEAR * min(1, SMEARED_STEPS / last.count) * (drop - within)
-    # One standard error goes in the run's favour, less so as the brake takes hold. Part of a pass has a noisy mean too.
-    error = last.scatter * math.sqrt(3 / last.count + (4 if current.count < last.count else 3) / current.count)
-    unexplained = drop - within - brake.factor * error
-    return brake.learnt + min(max(within, 0.0), drop), brake.memorised + min(max(unexplained, 0.0), drop)
+    within = within - SMEAR * min(1, SMEARED_STEPS / last.count) * (drop - within)
+    within = max(within, drop - RETAINED * last.aim)
+    # Part of a pass has a noisy mean as well as a noisy slope.
+    error = last.scatter * scalar.sqrt(3 / last.count + (4 if current.count < last.count else 3) / current.count)
+    # Each account gets what is left after one standard error. A closed brake leaves little to learn from, or to doubt.
+    learnt = brake.factor * min(max(within - error, 0.0), drop)
+    memorised = min(max(drop - within - brake.factor * error, -brake.factor * drop), drop)
+    return brake.learnt + learnt, max(brake.memorised + memorised, 0.0)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
-from hf_emonavi.control import brake
+from hf_emonavi.control import brake, scalar
 from hf_emonavi.control.brake import Brake
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.signal import LONG_RATE, Signal
@@ -13,15 +12,22 @@ from hf_emonavi.control.signal import LONG_RATE, Signal
 WARMUP_STEPS = 20
 MAX_FIRST_RATE = 1e-4  # the first step has no history to be bounded by
 MAX_GROWTH = 2.0  # of the rate, in one step
+MIN_SIZE = 0.25  # of its peak since the warm-up
+PEAK_DECAY = 0.999  # so that one huge gradient does not slow a run for good
 REACH_IN_SPREADS = 12.0
-MIN_REACH = 0.1  # of the loss
+MIN_REACH = 0.2  # of the loss
 TANGENT_RATE = 0.1
-TANGENT_TARGET = 0.04
+TANGENT_TARGET = 0.02  # before any progress; it triples as the loss halves
 STEERING = 0.03  # the most that log c moves in a step
 FIRST_BOLDNESS = 0.3
 BOLDNESS_RANGE = (0.02, 4.0)
-HEAD_BOLDNESS = 0.3
+HEAD_BOLDNESS = 0.15
 AVERAGE_POWER = 8
+OPENING_STEPS = 5
+TRUSTED_STEPS = 10
+USUAL_SPREADS = 3.0
+USUAL_RATIO = 1.5  # to L
+MIN_TRUST = 1e-12
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,15 @@ class Sums:
 class Rate:
     value: float = 0.0  # η₀
     size: float = 0.0  # G
+    peak_size: float = 0.0
     tangent: float = 0.0  # κ
     boldness: float = FIRST_BOLDNESS  # c
     head_value: float = 0.0  # η₀ of the output layer
     head_size: float = 0.0  # its G
-    variance: float = 0.0  # of the loss about L
+    trust: float = 1.0  # τ, the weight of this step's gradient and loss
+    level: float = 0.0  # L without the batches that were not trusted
+    opening: float = 0.0  # the level after the first few steps
+    variance: float = 0.0  # of the loss about the level
     spread: float = 0.0  # the largest standard deviation so far
     reach: float = 0.0  # R, the part of the loss that steps aim at
     braked_steps: float = 0.0  # the sum of 1 − f: how far the average's clock is behind
@@ -54,31 +64,57 @@ def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, 
 
     `passes` counts the whole passes over the data so far. This runs at a fixed rate too, where `value` goes unused.
     """
-    step = after.count
-    slowly = max(LONG_RATE, 1 / step)
-    braking = brake.advance(rate.brake, loss, passes) if options.brake and options.lr is None else Brake()
-    tangent, boldness = _steer(rate, sums.slope, braking.factor, options)
-
-    variance = (1 - slowly) * (rate.variance + slowly * (loss - before.long) * (loss - before.long))
-    spread = max(rate.spread, math.sqrt(variance))
-    reach = _clip(REACH_IN_SPREADS * spread, MIN_REACH * after.long, after.long)
-
-    share = min(1, step / WARMUP_STEPS) * braking.factor
+    step, automatic = after.count, options.lr is None
+    trust = _trust(rate, before, loss) if automatic and options.alpha > 0 else 1.0
+    surprise, slowly = loss - rate.level, trust * max(LONG_RATE, 1 / step)
+    level = rate.level + slowly * surprise
+    variance = (1 - slowly) * (rate.variance + slowly * surprise * surprise)
+    spread = max(rate.spread, scalar.sqrt(variance))
+    reach = _clip(REACH_IN_SPREADS * spread, MIN_REACH * level, level)
     size = rate.size + slowly * (sums.l1 - rate.size)
+    peak_size = max(PEAK_DECAY * rate.peak_size, size) if step >= WARMUP_STEPS else 0.0
     head_size = rate.head_size + slowly * (sums.head_l1 - rate.head_size)
-    value = _polyak(share * boldness * reach, size, rate.value)
-    head_value = _polyak(share * HEAD_BOLDNESS * after.long, head_size, rate.head_value) if head_size else value
-    braked_steps = rate.braked_steps + 1 - braking.factor
-    return Rate(value, size, tangent, boldness, head_value, head_size, variance, spread, reach, braked_steps, braking)
+
+    heard = loss - (1 - trust) * surprise
+    aimed = (rate.value * rate.size + rate.head_value * rate.head_size) / rate.level if rate.level > 0 else 0.0
+    on = automatic and options.brake
+    braking = brake.advance(rate.brake, heard, aimed, rate.tangent, passes, head_size > 0) if on else Brake()
+    tangent, boldness = _steer(rate, sums.slope, trust, braking.factor, options)
+    share = min(1, step / WARMUP_STEPS) * braking.factor
+    value = _polyak(share * boldness * reach, max(size, MIN_SIZE * peak_size), rate.value)
+    return Rate(
+        value=value,
+        size=size,
+        peak_size=peak_size,
+        tangent=tangent,
+        boldness=boldness,
+        head_value=_polyak(share * HEAD_BOLDNESS * level, head_size, rate.head_value) if head_size else value,
+        head_size=head_size,
+        trust=trust,
+        level=level,
+        opening=level if step <= OPENING_STEPS else rate.opening,
+        variance=variance,
+        spread=spread,
+        reach=reach,
+        braked_steps=rate.braked_steps + 1 - braking.factor,
+        brake=braking,
+    )
 
 
-def _steer(rate: Rate, slope: float, factor: float, options: Options) -> tuple[float, float]:
+def _trust(rate: Rate, before: Signal, loss: float) -> float:
+    """Below 1 for a loss far above the usual. L hears every loss, so a lasting rise becomes the usual."""
+    usual = max(rate.level + USUAL_SPREADS * rate.spread, USUAL_RATIO * before.long)
+    return max((usual / loss) ** 4, MIN_TRUST) if before.count >= TRUSTED_STEPS and loss > usual > 0 else 1.0
+
+
+def _steer(rate: Rate, slope: float, trust: float, factor: float, options: Options) -> tuple[float, float]:
     """κ and c. Under the brake steps are short on purpose, so c must not make up for it."""
-    if not (options.steer and options.average):
+    if not (options.steer and options.average and rate.reach > 0):
         return rate.tangent, rate.boldness
-    tangent = rate.tangent + TANGENT_RATE * ((slope / rate.reach if rate.reach > 0 else 0.0) - rate.tangent)
-    turn = STEERING * factor * _clip(1 - tangent / TANGENT_TARGET, -1, 1)
-    return tangent, _clip(rate.boldness * math.exp(turn), *BOLDNESS_RANGE)
+    tangent = rate.tangent + TANGENT_RATE * trust * (slope / rate.reach - rate.tangent)
+    target = TANGENT_TARGET * (1 + 2 * _clip(rate.opening / rate.level - 1, 0, 1))
+    turn = STEERING * trust * factor**2 * _clip(1 - tangent / target, -1, 1)
+    return tangent, _clip(rate.boldness * scalar.exp(turn), *BOLDNESS_RANGE)
 
 
 def _polyak(aim: float, size: float, last: float) -> float:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
+from hf_emonavi.control import scalar
 from hf_emonavi.control.options import Options
 
 SHORT_RATE = 0.3
@@ -26,7 +26,7 @@ def advance(signal: Signal, loss: float, options: Options) -> Signal:
     short = signal.short + max(SHORT_RATE, start) * (loss - signal.short)
     long = signal.long + max(LONG_RATE, start) * (loss - signal.long)
     unit = {"scale_free": abs(long), "relative": max(abs(long), 1e-5), "absolute": 1.0}[options.signal]
-    sigma = math.tanh(options.alpha * (short - long) / unit) if unit else 0.0
+    sigma = scalar.tanh(options.alpha * (short - long) / unit) if unit else 0.0
     return Signal(count, short, long, sigma)
 
 

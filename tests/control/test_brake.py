@@ -7,12 +7,13 @@ import pytest
 from hf_emonavi.control import brake
 
 
-def factors(loss_at, length, passes, noise=0.0, seed=0):
+def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, tangent=0.0, classifier=False):
     """The factor after each step, for a loss given by the pass and the share of it that is done."""
     chance, state, seen = random.Random(seed), brake.Brake(), []
     for step in range(length * passes):
         done, at = divmod(step, length)
-        state = brake.advance(state, loss_at(done, (at + 0.5) / length) * math.exp(chance.gauss(0, noise)), done)
+        loss = loss_at(done, (at + 0.5) / length) * math.exp(chance.gauss(0, noise))
+        state = brake.advance(state, loss, aim, tangent, done, classifier)
         seen.append(state.factor)
     return seen
 
@@ -30,7 +31,7 @@ def test_the_line_is_the_weighted_least_squares_fit(power):
     losses, steps = np.random.default_rng(0).uniform(1, 2, 30), np.arange(1, 31)
     line = brake.Line()
     for loss in losses:
-        line = line.add(loss, power)
+        line = line.add(loss, 0.0, power)
     weights = steps * (steps + 1) if power else np.ones(30)
     fit = np.polynomial.Polynomial.fit(steps, losses, 1, w=np.sqrt(weights))
     assert line.loss * (1 + line.fall_to_middle) == pytest.approx(fit(0.5))
@@ -60,6 +61,21 @@ def test_a_run_that_learns_much_may_memorise_more():
         return staircase(done, share) * 0.4 ** (done + share)
 
     assert factors(both, 50, 3)[-1] > 0.7 > 0.1 > factors(staircase, 50, 3)[-1]
+
+
+def test_a_classifier_may_memorise_more():
+    def low_stairs(done, share):
+        return 3 * 0.95**done
+
+    assert factors(low_stairs, 16, 2, classifier=True)[-1] > 0.5 > 0.1 > factors(low_stairs, 16, 2)[-1]
+
+
+def test_a_drop_that_the_steps_were_too_short_to_memorise_is_learning():
+    assert min(factors(staircase, 16, 4, aim=0.001)) > 0.95
+
+
+def test_it_does_not_close_during_a_steep_descent():
+    assert set(factors(staircase, 16, 4, tangent=-0.05)) == {1}
 
 
 def test_learning_never_stops():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_emonavi import EmoNavi
-from hf_emonavi.control import rate, signal
+from hf_emonavi.control import brake, rate, signal
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Rate, Sums
 
@@ -30,7 +30,7 @@ def noisy(steps, mean=2.0, spread=0.4):
 
 
 def staircase(length, passes):
-    return [3 * 0.8 ** (step // length) for step in range(length * passes)]
+    return [3 * 0.75 ** (step // length) for step in range(length * passes)]
 
 
 def test_the_rate_warms_up_to_a_share_of_the_loss_over_the_gradient():
@@ -43,8 +43,8 @@ def test_a_loss_that_hardly_moves_is_aimed_at_only_as_far_as_it_has_shown_it_can
     def value(mean, spread):
         return follow(noisy(40, mean, spread), steer=False)[-1].value
 
-    assert value(3.0, 0.05) == pytest.approx(0.3 * 12 * 0.05 / 100) == value(4.0, 0.05)
-    assert value(3.0, 0.0) == pytest.approx(0.3 * 0.1 * 3 / 100)
+    assert value(3.0, 0.1) == pytest.approx(0.3 * 12 * 0.1 / 100) == value(4.0, 0.1)
+    assert value(3.0, 0.0) == pytest.approx(0.3 * 0.2 * 3 / 100)
 
 
 @pytest.mark.parametrize(("slope", "boldness"), [(-1.0, 4.0), (1.0, 0.02)])
@@ -54,14 +54,33 @@ def test_the_tangent_steers_the_boldness_to_its_bounds(slope, boldness):
         assert follow(noisy(200), replace(STEADY, slope=slope), **off)[-1].boldness == 0.3
 
 
-def test_the_boldness_rests_where_the_tangent_is_on_target():
-    states = follow(noisy(400, spread=0.2), replace(STEADY, slope=0.04 * 2))
-    assert states[-1].boldness == pytest.approx(states[200].boldness, rel=0.01)
+@pytest.mark.parametrize(("opening", "target"), [(2.0, 0.02), (3.0, 0.04), (9.0, 0.06)])
+def test_the_boldness_rests_at_a_tangent_that_grows_with_progress(opening, target):
+    def drift(tangent):
+        states = follow([opening] * 5 + noisy(1000, spread=0.2), lambda at: replace(STEADY, slope=2 * tangent))
+        return math.log(states[-1].boldness / states[-101].boldness), states[-1].boldness
+
+    change, boldness = drift(target)
+    assert abs(change) < 0.01
+    assert drift(2 * target)[1] < boldness < drift(target / 2)[1]
+
+
+def test_a_burst_of_outlying_losses_is_not_trusted_and_leaves_the_rate_alone():
+    losses = noisy(50) + [20.0] * 10 + noisy(10)
+    states = follow(losses, steer=False)
+    assert [state.trust < 0.02 for state in states] == [loss == 20 for loss in losses]
+    assert states[-1].value == pytest.approx(states[49].value, rel=0.02)
+    for off in ({"alpha": 0}, {"lr": 1e-3}):
+        assert {state.trust for state in follow(losses, **off)} == {1}
+
+
+def test_a_lasting_rise_comes_to_be_trusted():
+    assert follow(noisy(200) + [1e3] * 115)[-1].trust == 1
 
 
 def test_the_output_layer_has_a_rate_of_its_own():
     state = follow(noisy(40), replace(STEADY, head_l1=2.0), steer=False)[-1]
-    assert state.head_value == pytest.approx(50 * state.value)
+    assert state.head_value == pytest.approx(0.15 * 2 / 2)
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
@@ -84,6 +103,11 @@ def test_a_tiny_first_gradient_gives_no_huge_step(first):
     assert states[-1].value > 0.3 * 2 / 100
 
 
+def test_a_gradient_that_vanishes_above_a_floor_does_not_blow_the_rate_up():
+    states = follow(noisy(600), lambda step: replace(STEADY, l1=100.0 * (step < 30)), steer=False)
+    assert states[-1].value < 8 * states[29].value
+
+
 def test_a_loss_of_zero_gives_a_rate_of_zero_and_the_rule_recovers():
     states = follow([0.0] * 5 + noisy(60), length=5)
     assert [state.value for state in states[:5]] == [0] * 5
@@ -93,8 +117,8 @@ def test_a_loss_of_zero_gives_a_rate_of_zero_and_the_rule_recovers():
 def test_the_brake_slows_the_rates_the_steering_and_the_average():
     sums = replace(STEADY, head_l1=2.0)
     braked, free = (follow(staircase(20, 3), sums, length=20, brake=on)[-1] for on in (True, False))
-    assert braked.head_value == pytest.approx(0.02 * free.head_value, rel=0.01)
-    assert braked.value < 0.02 * free.value
+    assert braked.head_value == pytest.approx(brake.FLOOR * free.head_value, rel=0.05)
+    assert braked.value < brake.FLOOR * free.value
     assert braked.boldness < 0.5 * free.boldness
     assert rate.average_weight(braked, 60) < 0.1 * rate.average_weight(free, 60)
 
