@@ -19,6 +19,7 @@ COMMANDS = {
     "merge": ("recipes.merge", "combine independent runs"),
     "generate": ("recipes.generate", "try the result of a run"),
     "report": ("recipes.report", "plot one run, or compare several"),
+    "probe": ("recipes.probe", "check a short LoRA run for stability, and which way its rate should go"),
     "run": ("launcher", "run an unchanged training script with optim=emonavi registered"),
 }
 

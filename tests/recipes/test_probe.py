@@ -1,0 +1,35 @@
+"""`emonavi probe` on tiny models."""
+
+import pytest
+
+from hf_emonavi.recipes import probe
+from hf_emonavi.recipes.options import parse
+
+
+@pytest.mark.parametrize(("model", "flags"), [("llama", {"learning_rate": 0.003}), ("gpt2", {})])
+def test_the_slope_is_that_of_real_runs(recipes, request, model, flags):
+    command = recipes.command(model_name_or_path=request.getfixturevalue(model), max_steps=8, **flags)
+    run, options = probe.set_up(parse("lora", command[1:]))
+    probed = run.probe(lambda: None, **options)
+    below, same, above = (run.train(multiplier=multiplier, **options) for multiplier in (0.98, 1, 1.02))
+    assert probed.held_out_loss == pytest.approx(same, rel=1e-5)
+    assert probed.held_out_slope == pytest.approx((above - below) / 0.04, rel=0.05)
+
+
+def test_it_says_which_way_to_go_and_keeps_an_earlier_plot(recipes):
+    plot = recipes("probe", max_steps=8, learning_rate=0.001) / "probe.png"
+    assert "The run is stable" in recipes.printed
+    assert "a larger rate would do better" in recipes.printed
+    assert (first := plot.read_bytes()).startswith(b"\x89PNG")
+    assert recipes.status("probe", max_steps=8, learning_rate=0.5) == 1
+    assert plot.read_bytes() == first
+    recipes("probe", max_steps=12, learning_rate=0.5, overwrite_output_dir=True)
+    assert "use a smaller rate" in recipes.printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [({"optim": "adamw_torch"}, "emonavi"), ({"warmup_steps": 3}, "--warmup_steps")]
+)
+def test_what_it_cannot_do_is_refused(recipes, flags, message):
+    assert recipes.status("probe", **flags) == 1
+    assert message in recipes.messages
