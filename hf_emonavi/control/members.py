@@ -78,13 +78,13 @@ _SIGNS = {**_SMALL, "betas": (0.9, 0.99)}
 MEMBERS = {
     "navi": Member(_navi, elementwise=_ADAM),
     "fact": Member(_fact, 0.5, defaults=_SMALL),
-    "lynx": Member(_lynx, 0.2, ("momentum",), _SIGNS),
+    "lynx": Member(_lynx, 0.3, ("momentum",), _SIGNS),
     "clan": Member(_clan),
     "zeal": Member(_zeal, 0.5, defaults=_SMALL),
-    "neco": Member(_neco, 0.3, defaults=_SIGNS),
+    "neco": Member(_neco, 0.5, defaults=_SIGNS),
     "sens": Member(_filtered(_navi, "gradient"), elementwise=_ADAM),
     "airy": Member(_filtered(_fact, "square"), 0.5, defaults=_SMALL),
-    "cats": Member(_filtered(_lynx, "gradient"), 0.2, ("momentum",), _SIGNS),
+    "cats": Member(_filtered(_lynx, "gradient"), 0.3, ("momentum",), _SIGNS),
 }
 
 

@@ -16,6 +16,7 @@ from tests.tiny import weights
 each_member = pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
 # With alpha=5, these take σ through every band that a member tells apart.
 SWINGS = [1, 0.95, 0.9, 0.8, 0.7, 0.6, 0.4, 0.3, 0.6, 0.8, 1.0, 1.3, 2, 0.7, 0.6, 0.8]
+ALL_STEPS = range(len(SWINGS))
 
 
 def test_the_registry_is_public():
@@ -30,7 +31,7 @@ def test_learns_with_no_rate(cls, dtype):
         assert sum(loop.loss_at(net, 1000 + step).item() for step in range(20)) / 20 < 0.3  # 0.09 is noise, from 5
 
 
-def swing(cls, path, steps=range(len(SWINGS)), resumed=None, dtype=torch.float32, device="cpu", **options):
+def swing(cls, path, steps=ALL_STEPS, resumed=None, dtype=torch.float32, device="cpu", **options):
     torch.manual_seed(0)
     shapes = [(5, 7), (3, 1, 4), (6,), (), (37, 61), (2, 1500)]
     net = torch.nn.ParameterList(torch.randn(shape) for shape in shapes).to(device, dtype)
