@@ -1,6 +1,6 @@
 """Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW in float32, on SmolLM2-135M's shapes.
 
-python -m benchmarks.step [--device cuda] [--peers]
+python -m benchmarks.step [--device cuda] [--peers | --family]
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from hf_emonavi import EmoNavi
+from hf_emonavi.optim import CLASSES, EmoNavi
 
 VOCAB, HIDDEN, KEY_VALUE, MLP, BLOCKS, RANK = 49152, 576, 192, 1536, 30, 16
 LINEAR = [(HIDDEN, HIDDEN)] * 2 + [(KEY_VALUE, HIDDEN)] * 2 + [(MLP, HIDDEN)] * 2 + [(HIDDEN, MLP)]
@@ -36,8 +36,8 @@ def clipped(cls: Any, **options: Any) -> Maker:
     return make
 
 
-def emonavi(params: list[torch.Tensor], path: str = "auto") -> Step:
-    optimizer, loss = EmoNavi(params, path=path), torch.tensor(2.0, device=params[0].device)
+def emonavi(params: list[torch.Tensor], path: str = "auto", cls: type[EmoNavi] = EmoNavi) -> Step:
+    optimizer, loss = cls(params, path=path), torch.tensor(2.0, device=params[0].device)
     return lambda: (optimizer.observe(loss), optimizer.step())
 
 
@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=21, help="for EmoNavi; the slower optimizers get a quarter")
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
+    parser.add_argument("--family", action="store_true", help="time the nine members instead")
     args = parser.parse_args()
     torch.manual_seed(0)
     other = "triton" if args.device == "cuda" else "fused"
@@ -100,9 +101,13 @@ def main() -> None:
         f'EmoNavi, `path="{other}"`': functools.partial(emonavi, path=other),
     }
     makers |= peers() if args.peers else {}
+    cases = dict(CASES)
+    if args.family:
+        makers = {cls.__name__: functools.partial(emonavi, cls=cls) for cls in CLASSES.values()}
+        del cases["Full, bf16"]
     peak = bandwidth(args.device)
     rows: dict[str, list[str]] = {name: [] for name in (*makers, "Baseline, ms", "EmoNavi's share of the bandwidth")}
-    for shapes, dtype in CASES.values():
+    for shapes, dtype in cases.values():
         grads = [torch.randn(shape, device=args.device) * 0.01 for shape in shapes]
         baseline = timer(ADAMW, grads, torch.float32)
         for name, make in makers.items():
@@ -118,7 +123,11 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     path = EmoNavi([torch.ones(1, device=args.device, requires_grad=True)]).paths()[0]
     print(f"{hardware}, {peak / 1e9:.0f} GB/s, torch {torch.__version__}, default path: {path}\n")
-    for cells in (["Time over the baseline's", *CASES], ["---"] * 4, *([name, *row] for name, row in rows.items())):
+    for cells in (
+        ["Time over the baseline's", *cases],
+        ["---"] * (1 + len(cases)),
+        *([name, *row] for name, row in rows.items()),
+    ):
         print(f"| {' | '.join(cells)} |")
 
 
