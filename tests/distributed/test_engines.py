@@ -40,6 +40,7 @@ def alone(tmp_path_factory):
 def assert_agrees(outcome, folder, expected, expected_weights):
     for key in ("emo/ema_short", "emo/step_size", "emo/skipped"):
         assert outcome.logged(key) == pytest.approx(expected.logged(key), rel=1e-4)
+    assert outcome.logged("emo/ema_short")[0] == pytest.approx(expected.logged("loss")[0], abs=1e-5)
     assert outcome.logged("emo/skipped")[-1] == 3
     for key, tolerance in (("loss", 1e-4), ("grad_norm", 1e-3)):  # past the bad steps, where Trainer makes values up
         assert outcome.logged(key)[13:] == pytest.approx(expected.logged(key)[13:], rel=tolerance)

@@ -27,6 +27,7 @@ class Outcome:
     control: Any
     eval_loss: float
     collectives: int
+    replica: list[float] | None  # the weights, where every rank has all of them
 
     def logged(self, key):
         return [entry[key] for entry in self.history if "loss" in entry]
@@ -69,16 +70,16 @@ def train(folder, lora=False, dtype=torch.float32, dropout=0.0, subclass=False, 
     control = find_optimizer(trainer).control
     eval_loss = trainer.evaluate()["eval_loss"]
     trainer.save_model()
-    return Outcome(
-        launch.engine_of(trainer), trainer.state.log_history, control, eval_loss, watched.all_reduce.call_count
-    )
+    engine = launch.engine_of(trainer)
+    replica = tiny.weights(trainer.model).tolist() if engine[0] in ("ddp", "zero1", "zero2") else None
+    return Outcome(engine, trainer.state.log_history, control, eval_loss, watched.all_reduce.call_count, replica)
 
 
 def run(engine, folder, world=None, **given):
     """The outcome, once it is known that the engine ran and that all ranks agree."""
     first, *others = launch.launch(engine, train, folder, world=world, **given)
     assert first.engine == (engine, 1 if engine == "single" else world or launch.WORLD)
-    assert all(other.control == first.control for other in others)
+    assert all((other.control, other.replica) == (first.control, first.replica) for other in others)
     return first
 
 
