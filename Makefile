@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo test gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python demo/run.py
@@ -11,6 +11,12 @@ demo: $(VENV)/.demo
 # On the PATH, DeepSpeed finds ninja and the tests find the commands.
 test: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# On a machine with CUDA: every test that can use it, then the benchmarks of the step.
+gpu: $(VENV)/.test
+	$(MAKE) test PYTEST_ARGS='-m "gpu or processes"'
+	$(BIN)/python -m benchmarks.step --device cuda
+	$(BIN)/python -m benchmarks.memory --device cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

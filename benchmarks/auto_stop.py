@@ -22,20 +22,15 @@ from hf_emonavi.data.files import read_records
 @dataclass(frozen=True)
 class Case:
     recipe: str
-    model: str
     file: str
     rows: int
     flags: tuple[str, ...]
 
 
 CASES = {
-    "distilgpt2-full-banking77-text": Case("full", "distilgpt2", "banking77/train.csv", 300, ("--text_column", "text")),
-    "smollm2-lora-e2e": Case(
-        "lora", "smollm2", "e2e/train.csv", 120, ("--prompt_column", "mr", "--response_column", "ref")
-    ),
-    "distilgpt2-lora-gsm8k-questions": Case(
-        "lora", "distilgpt2", "gsm8k/train.jsonl", 120, ("--text_column", "question")
-    ),
+    "full-banking77-text": Case("full", "banking77/train.csv", 300, ("--text_column", "text")),
+    "lora-e2e": Case("lora", "e2e/train.csv", 300, ("--prompt_column", "mr", "--response_column", "ref")),
+    "full-gsm8k-questions": Case("full", "gsm8k/train.jsonl", 150, ("--text_column", "question")),
 }
 
 
@@ -47,7 +42,7 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
     data = folder / "rows.jsonl"
     sample = random.Random(0).sample(records, args.scale * case.rows)
     data.write_text("".join(json.dumps(fields) + "\n" for fields in sample), encoding="utf-8")
-    flags = ["--model_name_or_path", getattr(args, case.model), "--train_file", str(data), "--seed", str(args.seed)]
+    flags = ["--model_name_or_path", args.model, "--train_file", str(data), "--seed", str(args.seed)]
     flags += [*case.flags, *further]
 
     stopped = run_recipe(case.recipe, folder / "stopped", flags)
@@ -80,8 +75,7 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--distilgpt2", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--scale", type=int, default=1, help="take this many times each case's rows")
     add_run_flags(parser, "auto_stop")

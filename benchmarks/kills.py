@@ -6,6 +6,7 @@ The model is tiny and saves every third step, so that many kills fall inside a s
 """
 
 import argparse
+import multiprocessing
 import random
 import signal
 import tempfile
@@ -34,7 +35,7 @@ def moment_of(folder: Path) -> str:
     return "between checkpoints" if found else "before the first checkpoint"
 
 
-def run_for(command: list[str], folder: Path, seconds: float = 300) -> tuple[int | None, float]:
+def run_for(command: list[str], folder: Path, seconds: float = 300) -> tuple[int, float]:
     """SIGKILL the run `seconds` after it has claimed its folder. Returns its exit status and the time it lasted."""
     with launch.started("single", forks.command, [*command, "--output_dir", str(folder)]) as ((process,), finish):
         while process.is_alive() and not folder.exists():
@@ -42,7 +43,7 @@ def run_for(command: list[str], folder: Path, seconds: float = 300) -> tuple[int
         began = time.monotonic()
         (status,) = finish(seconds)
         lasted = time.monotonic() - began
-    return status if isinstance(status, int) else process.exitcode, lasted
+    return status if isinstance(status, int) else process.exitcode or 1, lasted
 
 
 def survive_kills(root: Path, kills: int, seed: int, commands: dict[str, list[str]]) -> tuple[int, Counter[str]]:
@@ -63,8 +64,11 @@ def survive_kills(root: Path, kills: int, seed: int, commands: dict[str, list[st
         command, expected, lasted = references[moments.total() % len(references)]
         with tempfile.TemporaryDirectory(dir=root) as scratch:
             folder = Path(scratch) / "run"
-            if run_for(command, folder, draw.uniform(0, lasted))[0] != -signal.SIGKILL:
+            status, _ = run_for(command, folder, draw.uniform(0, lasted))
+            if status == 0:
                 continue  # It ended first, which is no kill.
+            if status != -signal.SIGKILL:
+                raise SystemExit(f"{command} failed before it was killed:\n{folder.with_suffix('.log').read_text()}")
             moments[moment_of(folder)] += 1
             right += run_for(command, folder)[0] == 0 and tiny.outcome(folder) == expected
     return right, moments
@@ -75,6 +79,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    slow = ["hf_emonavi.recipes.run", "transformers.models.llama.modeling_llama", "matplotlib.backends.backend_svg"]
+    multiprocessing.set_forkserver_preload(["tests.recipes.forks", "matplotlib.figure", *slow])
     with tempfile.TemporaryDirectory() as root:
         right, moments = survive_kills(Path(root), args.kills, args.seed, COMMANDS)
     for moment, count in moments.most_common():

@@ -33,7 +33,7 @@ def main() -> None:
     common += ["--prompt_column", "question", "--response_column", "answer", *further]
     with pool(args.parallel, len(OPTIMIZERS)) as runs:
         results = runs.map(
-            lambda name: run_recipe("lora", args.output_dir / name, common + OPTIMIZERS[name]), OPTIMIZERS
+            lambda name: run_recipe("lora", args.output_dir / name, common + OPTIMIZERS[name], launch=True), OPTIMIZERS
         )
         losses = {name: result["eval_loss"] for name, result in zip(OPTIMIZERS, results, strict=True)}
 

@@ -1,13 +1,17 @@
-"""Start a recipe as a user would, for the benchmarks that measure the recipes."""
+"""Start recipes, for the benchmarks that measure them."""
 
 import argparse
 import itertools
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from hf_emonavi import cli
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 
@@ -27,14 +31,32 @@ def first_lines(source: Path, count: int | None, folder: Path) -> str:
     return str(path)
 
 
-def run_recipe(recipe: str, folder: Path, flags: list[str], stage: str = "") -> dict[str, Any]:
-    """Run `accelerate launch recipes/RECIPE.py`, and return its results, or one stage's, with the log history."""
+def _logged(argv: list[str], log: Path) -> None:
+    with log.open("w", encoding="utf-8") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(cli.main(argv))
+
+
+def run_recipe(recipe: str, folder: Path, flags: list[str], stage: str = "", launch: bool = False) -> dict[str, Any]:
+    """Run a recipe in a process of its own, and return its results, or one stage's, with the log history.
+
+    With `launch` that is `accelerate launch recipes/RECIPE.py`; otherwise a fork, which spares the imports.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     log = folder.parent / f"{folder.name}.log"
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
-    command += [str(RECIPES / f"{recipe}.py"), "--output_dir", str(folder), "--disable_tqdm", "true", *flags]
-    with log.open("w", encoding="utf-8") as file:
-        status = subprocess.run(command, stdout=file, stderr=subprocess.STDOUT).returncode
+    flags = ["--output_dir", str(folder), "--disable_tqdm", "true", *flags]
+    if launch:
+        command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", RECIPES / f"{recipe}.py"]
+        with log.open("w", encoding="utf-8") as file:
+            status = subprocess.run([*command, *flags], stdout=file, stderr=subprocess.STDOUT).returncode
+    else:
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload(["hf_emonavi.recipes.run", "matplotlib.figure"])
+        process = forks.Process(target=_logged, args=([recipe, *flags], log))
+        process.start()
+        process.join()
+        status = process.exitcode
     if status:
         raise SystemExit(f"{folder.name} failed:\n{log.read_text(encoding='utf-8')[-3000:]}")
     results, state = (

@@ -3,8 +3,8 @@
     python -m benchmarks.recipe_speed --data FOLDER
 
 FOLDER holds GSM8K's train.jsonl. Each line of the table runs in its own process, on the same rows in
-fp32, with LoRA of rank 16 on all linear layers, 8 rows per step and no gradient checkpointing. The first step is not
-timed.
+fp32, with LoRA of rank 16 on all linear layers, 8 rows per step and no gradient checkpointing. With OMP_NUM_THREADS=1
+on a CPU it counts processor time, so that other work on the machine matters little.
 """
 
 import argparse
@@ -73,14 +73,16 @@ def run_ours(model: str, rows: list[dict[str, str]], folder: str, techniques: in
 def measure(name: str, model: str, rows: list[dict[str, str]]) -> tuple[float, float]:
     """Seconds per step, and the peak memory in GB."""
     ends: list[float] = []
+    clock = time.process_time if torch.get_num_threads() == 1 and not torch.cuda.is_available() else time.perf_counter
     stock = DefaultFlowCallback.on_step_end
 
     def on_step_end(*args: Any, **kwargs: Any) -> Any:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        ends.append(time.perf_counter())
+        ends.append(clock())
         return stock(*args, **kwargs)
 
+    DefaultFlowCallback.on_train_begin = lambda *_, **__: ends.append(clock())
     DefaultFlowCallback.on_step_end = on_step_end
     with tempfile.TemporaryDirectory() as folder:
         if name in TRL:

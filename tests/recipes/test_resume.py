@@ -9,7 +9,8 @@ import pytest
 from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import DefaultFlowCallback
+from safetensors.torch import load_file
+from transformers import DefaultFlowCallback, GPTNeoXConfig, GPTNeoXForCausalLM
 
 from benchmarks import kills
 from hf_emonavi.recipes import checkpoints
@@ -63,6 +64,16 @@ def test_a_finished_run_is_left_alone_or_extended(recipes, gpt2, recipe):
     assert tiny.snapshot(run) == before
     recipes(recipe, model_name_or_path=gpt2, max_steps=9)
     assert tiny.outcome(run) == tiny.outcome(recipes(recipe, "long", model_name_or_path=gpt2, max_steps=9))
+
+
+def test_a_model_whose_files_use_other_tensor_names_is_resumed_whole(recipes, tmp_path):
+    folder = tiny.save_model(tmp_path / "model")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=400, **sizes)).save_pretrained(folder)
+    recipes("full", model_name_or_path=folder, max_steps=2)
+    resumed, straight = (recipes("full", out, model_name_or_path=folder, max_steps=4) for out in ("run", "straight"))
+    assert tiny.outcome(resumed) == tiny.outcome(straight)
+    assert load_file(resumed / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
 
 
 def test_another_run_in_the_same_folder_is_refused_with_what_differs(recipes, tmp_path, noise):
