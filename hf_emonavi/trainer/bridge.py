@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from hf_emonavi.control.options import build
 from hf_emonavi.optim import EmoNavi
@@ -86,6 +86,7 @@ def training(trainer: Trainer, resuming: bool) -> Iterator[None]:
             # Trainer takes a step before it looks at this flag, even when it resumes a run that was over.
             "_run_epoch": lambda stock, *a, **k: None if trainer.control.should_training_stop else stock(*a, **k),
             "get_batch_samples": callback.count_labels,
+            "_save_checkpoint": functools.partial(_save_checkpoint, trainer),
             "_load_best_model": functools.partial(_load_best_model, trainer),
             "log": functools.partial(_log, trainer),
         }
@@ -141,6 +142,20 @@ def _save_model(trainer: Trainer, stock: Method, *args: Any, **kwargs: Any) -> A
     if optimizer := find_optimizer(trainer):
         optimizer.eval()
     return stock(*args, **kwargs)
+
+
+def own_tensor_names(model: Any) -> contextlib.AbstractContextManager[None]:
+    """For saving a checkpoint. Some models, such as Pythia and Mixtral, rename tensors as they are saved, and
+    Trainer would then resume, or load the best model, with those tensors left out."""
+    if not isinstance(model, PreTrainedModel):
+        return contextlib.nullcontext()
+    save = functools.partial(model.save_pretrained, save_original_format=False)
+    return substituted(vars(model), {"save_pretrained": save})
+
+
+def _save_checkpoint(trainer: Trainer, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    with own_tensor_names(trainer.model):
+        return stock(*args, **kwargs)
 
 
 def _load_best_model(trainer: Trainer, stock: Method) -> None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, EarlyStoppingCallback
+from transformers import AutoModelForCausalLM, EarlyStoppingCallback, GPTNeoXConfig, GPTNeoXForCausalLM
 
 from hf_emonavi.trainer import find_optimizer
 from tests import tiny
@@ -73,6 +73,22 @@ def test_the_best_model_stays_loaded(tmp_path, lora, callbacks):
     made = tiny.trained(tmp_path, net=tiny.model(lora), max_steps=17, callbacks=callbacks, **best, **every)
     assert made.state.best_global_step == 5 < made.state.global_step
     assert made.evaluate()["eval_loss"] == pytest.approx(evaluations(made)[5], abs=1e-6)
+
+
+def test_a_model_that_renames_tensors_as_it_is_saved_comes_back_whole(tmp_path):
+    def run(folder, resume=None, **given):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=tiny.VOCAB, **sizes)).save_pretrained(tmp_path / "base")
+        every = {"eval_strategy": "steps", "eval_steps": 10, "save_strategy": "steps", "save_steps": 10}
+        made = tiny.trainer(tmp_path / folder, reloaded(tmp_path / "base", False), max_steps=20, **every, **given)
+        made.train(resume_from_checkpoint=resume)
+        return tiny.weights(made.model)
+
+    first = tmp_path / "straight" / "checkpoint-10"
+    assert torch.equal(run("straight"), run("resumed", str(first)))
+    best = run("best", load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True)
+    assert torch.equal(best, tiny.weights(reloaded(first, False)))
 
 
 def test_training_again_begins_a_stage_from_what_the_model_holds(tmp_path):
