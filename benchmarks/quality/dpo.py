@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import random
-import re
 import tempfile
 from typing import Any
 
@@ -17,10 +16,17 @@ from benchmarks.quality import corpora, page, tables, train
 from benchmarks.quality.__main__ import add_folder_flags
 from benchmarks.quality.cases import SMOLLM2, Case
 
-SHAPE: dict[str, Any] = {"rows": 320, "batch": 4, "steps": 80, "first_rate": 0.0, "held_out_rows": 128}
+SHAPE: dict[str, Any] = {
+    "rows": 160,
+    "batch": 4,
+    "steps": 40,
+    "first_rate": 0.0,
+    "held_out_rows": 48,
+    "unrelated_rows": 16,
+}
 CASES = {
-    "lora": Case("lora", "LoRA 16", SMOLLM2, "causal", "gsm8k", lora_rank=16, **SHAPE),
-    "full": Case("full", "full", SMOLLM2, "causal", "gsm8k", **SHAPE),
+    "lora": Case("lora", "LoRA 16", SMOLLM2, "causal", "banking77-reversed", lora_rank=16, **SHAPE),
+    "full": Case("full", "full", SMOLLM2, "causal", "banking77-reversed", **SHAPE),
 }
 RUNS = {
     "lora": ("lora", None),
@@ -33,13 +39,11 @@ RUNS = {
 
 
 def preferences(pairs: list[corpora.Pair]) -> Dataset:
-    """The worked answer is preferred to a copy in which about a third of the numbers are wrong."""
-    chance = random.Random(0)
-
-    def spoil(number: re.Match[str]) -> str:
-        return str(int(number[0]) + chance.randint(1, 9)) if chance.random() < 1 / 3 else number[0]
-
-    rows = [{"prompt": f"{text}\n", "chosen": good, "rejected": re.sub(r"\d+", spoil, good)} for text, good in pairs]
+    """Given an intent, a question that has it is preferred to one that has another. The loss can go to 0."""
+    chance, rows = random.Random(0), []
+    for intent, question in pairs:
+        others = [text for other, text in pairs if other != intent]
+        rows.append({"prompt": f"{intent}\n", "chosen": question, "rejected": chance.choice(others)})
     return Dataset.from_list(rows)
 
 
@@ -54,7 +58,7 @@ def run(case: Case, rate: float | None, folders: train.Folders) -> dict[str, Any
             folder,
             max_steps=case.steps,
             per_device_train_batch_size=case.batch,
-            max_length=2 * case.max_length,
+            max_length=32,
             bf16=False,
             use_cpu=train.DEVICE.type == "cpu",
             gradient_checkpointing=False,
@@ -94,7 +98,7 @@ def table(done: dict[str, dict[str, Any]]) -> str:
         optimizer = f"AdamW, {tables.rate_text(rate)}" if rate else "EmoNAVI"
         changes = ["{:.3f} → {:.3f}".format(*result[key]) for key in ("answers", "unrelated")]
         rows.append([CASES[case].title, optimizer, f"{result['loss']:.3f}", f"{result['accuracy']:.0%}", *changes])
-    header = ["Weights", "Optimizer", "DPO loss", "Pairs ranked right", "Loss on right answers", "On unrelated text"]
+    header = ["Weights", "Optimizer", "DPO loss", "Pairs ranked right", "Loss on preferred texts", "On unrelated text"]
     hardware = "; ".join(sorted({result["hardware"] for result in done.values()}))
     return f"{tables.markdown(header, rows)}\n\nMeasured on: {hardware}."
 

@@ -24,12 +24,8 @@ def swept(case: Case, steps: int, results: Results) -> dict[float, float]:
 
 def _rates_to_try(case: Case, steps: int, results: Results) -> list[float]:
     losses = swept(case, steps, results)
-
-    def untried_around(rate: float) -> list[float]:
-        at = RATES.index(rate)
-        return [near for near in RATES[max(at - 1, 0) : at + 2] if near not in losses]
-
-    return untried_around(case.first_rate) or untried_around(min(losses, key=losses.__getitem__))
+    at = RATES.index(min(losses, key=losses.__getitem__, default=case.first_rate))
+    return [RATES[near] for near in (at, at + 1, at - 1) if 0 <= near < len(RATES) and RATES[near] not in losses]
 
 
 def best_rate(case: Case, steps: int, results: Results) -> float | None:

@@ -103,9 +103,14 @@ def first_seed_ratio(case: Case, method: str, results: Results) -> float | None:
 
 
 def _comparison(methods: dict[str, str], cases: Sequence[Case], results: Results) -> str:
-    columns = [[first_seed_ratio(case, method, results) for case in cases] for method in methods]
-    rows = [[f"`{case.name}`", *map(_number, ratios)] for case, *ratios in zip(cases, *columns, strict=True)]
-    return markdown(["Case", *methods.values()], [*rows, ["Geometric mean", *map(_mean_of_all, columns)]])
+    """Methods and cases with nothing to compare are left out."""
+    ratios = {method: {case: first_seed_ratio(case, method, results) for case in cases} for method in methods}
+    ran = [method for method in methods if any(ratios[method].values())]
+    shown = [case for case in cases if any(ratios[method][case] for method in ran if method != "emonavi")]
+    rows = [[f"`{case.name}`", *(_number(ratios[method][case]) for method in ran)] for case in shown]
+    if len(shown) > 1:
+        rows.append(["Geometric mean", *(_mean_of_all([ratios[method][case] for case in shown]) for method in ran)])
+    return markdown(["Case", *(methods[method] for method in ran)], rows)
 
 
 def forgetting(cases: Sequence[Case], results: Results) -> str:

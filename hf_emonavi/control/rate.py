@@ -74,6 +74,8 @@ def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, 
     size = rate.size + slowly * (sums.l1 - rate.size)
     peak_size = max(PEAK_DECAY * rate.peak_size, size) if step >= WARMUP_STEPS else 0.0
     head_size = rate.head_size + slowly * (sums.head_l1 - rate.head_size)
+    if step > OPENING_STEPS:  # a noisy output layer makes the body mute its features, which must not raise that noise
+        head_size = max(head_size, PEAK_DECAY * rate.head_size)
 
     heard = loss - (1 - trust) * surprise
     aimed = (rate.value * rate.size + rate.head_value * rate.head_size) / rate.level if rate.level > 0 else 0.0
@@ -88,7 +90,7 @@ def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, 
         peak_size=peak_size,
         tangent=tangent,
         boldness=boldness,
-        head_value=_polyak(share * HEAD_BOLDNESS * level, head_size, rate.head_value) if head_size else value,
+        head_value=_polyak(share * HEAD_BOLDNESS * reach, head_size, rate.head_value) if head_size else value,
         head_size=head_size,
         trust=trust,
         level=level,
@@ -114,7 +116,11 @@ def _steer(rate: Rate, slope: float, trust: float, factor: float, options: Optio
     tangent = rate.tangent + TANGENT_RATE * trust * (slope / rate.reach - rate.tangent)
     target = TANGENT_TARGET * (1 + 2 * _clip(rate.opening / rate.level - 1, 0, 1))
     turn = STEERING * trust * factor**2 * _clip(1 - tangent / target, -1, 1)
-    return tangent, _clip(rate.boldness * scalar.exp(turn), *BOLDNESS_RANGE)
+    low, high = BOLDNESS_RANGE
+    if rate.head_size > 0:  # while a fresh classifier only guesses, damage to its body does not show in κ
+        progress = rate.opening / rate.level
+        high = _clip(FIRST_BOLDNESS * progress * progress, FIRST_BOLDNESS, high)
+    return tangent, _clip(rate.boldness * scalar.exp(turn), low, high)
 
 
 def _polyak(aim: float, size: float, last: float) -> float:

@@ -83,6 +83,16 @@ def test_the_output_layer_has_a_rate_of_its_own():
     assert state.head_value == pytest.approx(0.15 * 2 / 2)
 
 
+def test_a_classifier_that_only_guesses_is_treated_gently():
+    def sums(step):
+        return replace(STEADY, slope=-1.0, head_l1=2.0 if step < 20 else 0.5)
+
+    guessing = follow(noisy(100, 4.0, 0.0), sums)[-1]
+    assert guessing.boldness == 0.3
+    assert guessing.head_value == pytest.approx(0.15 * 0.2 * 4 / 2, rel=0.1)
+    assert follow([4.0] * 5 + noisy(100), sums)[-1].boldness > 1
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 def test_scaling_the_loss_changes_nothing(scale):
     chance = random.Random(0)
@@ -115,12 +125,15 @@ def test_a_loss_of_zero_gives_a_rate_of_zero_and_the_rule_recovers():
 
 
 def test_the_brake_slows_the_rates_the_steering_and_the_average():
-    sums = replace(STEADY, head_l1=2.0)
-    braked, free = (follow(staircase(20, 3), sums, length=20, brake=on)[-1] for on in (True, False))
-    assert braked.head_value == pytest.approx(brake.FLOOR * free.head_value, rel=0.05)
+    def ends(sums):
+        return (follow(staircase(40, 4), sums, length=40, brake=on)[-1] for on in (True, False))
+
+    braked, free = ends(STEADY)
     assert braked.value < brake.FLOOR * free.value
     assert braked.boldness < 0.5 * free.boldness
-    assert rate.average_weight(braked, 60) < 0.1 * rate.average_weight(free, 60)
+    assert rate.average_weight(braked, 160) < 0.2 * rate.average_weight(free, 160)
+    braked, free = ends(replace(STEADY, head_l1=2.0))
+    assert braked.head_value == pytest.approx(brake.FLOOR * free.head_value, rel=0.05)
 
 
 def test_a_rate_that_was_set_keeps_the_plain_average():
