@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi import EmoNaviTrainer
 from hf_emonavi.data.batches import Collator, split_batch
@@ -22,7 +22,7 @@ from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.schedule import Schedule
 from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.trainer import find_optimizer
-from hf_emonavi.trainer.settings import substituted
+from hf_emonavi.trainer.bridge import own_tensor_names
 
 logger = logging.getLogger(__name__)
 
@@ -136,9 +136,7 @@ class RecipeTrainer(Trainer):
         if step == self._saved_step:  # Writing it again would leave no whole copy meanwhile.
             return
         path = checkpoints.checkpoint_path(self._folder, step)
-        # Some models rename tensors as they are saved (Pythia, Mixtral), and Trainer would then load them in part.
-        own_names = {"save_pretrained": functools.partial(self.model.save_pretrained, save_original_format=False)}
-        with writing(path), substituted(vars(self.model), own_names if isinstance(self.model, PreTrainedModel) else {}):
+        with writing(path), own_tensor_names(self.model):
             on_first(lambda: checkpoints.remove(path))
             super()._save_checkpoint(*args, **kwargs)
             progress = {"step": step, "watched": len(self._schedule.watched)}
