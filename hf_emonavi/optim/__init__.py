@@ -3,6 +3,6 @@
 from hf_emonavi.optim.emonavi import EmoNavi
 from hf_emonavi.optim.family import EmoAiry, EmoCats, EmoClan, EmoFact, EmoLynx, EmoNeco, EmoSens, EmoZeal
 
-CLASSES = {cls.member: cls for cls in (EmoNavi, *EmoNavi.__subclasses__())}
+CLASSES: dict[str, type[EmoNavi]] = {EmoNavi.member: EmoNavi} | {cls.member: cls for cls in EmoNavi.__subclasses__()}
 
 __all__ = ["CLASSES", "EmoAiry", "EmoCats", "EmoClan", "EmoFact", "EmoLynx", "EmoNavi", "EmoNeco", "EmoSens", "EmoZeal"]

@@ -62,7 +62,8 @@ class ShortRun:
 
     def _summed_loss(self, weights: Weights, examples: list[Any]) -> tuple[Tensor, int]:
         batch = {name: value.to(self.job.args.device) for name, value in self.collate(examples).items()}
-        labels, named = batch.pop("labels"), {}
+        labels = batch.pop("labels")
+        named: Weights = {}
         for part, originals in self.parts.items():
             pieces = weights[part].split([w.numel() for w in originals.values()])
             named |= {name: piece.view_as(w) for (name, w), piece in zip(originals.items(), pieces, strict=True)}
