@@ -34,12 +34,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from benchmarks.quality import execute, train  # slow to import, and a report needs neither
 
         failed = execute.execute(cases, train.Folders(args.data, args.models), path, args.workers)
-    if done := results.read(path):
+    done = results.read(path)
+    if cases := [case for case in cases if tables.first_seed_ratio(case, "emonavi", done)]:
         page.fill(args.page, {name: table(cases, done) for name, table in tables.TABLES.items()})
         plot.draw(cases, done, args.page.with_suffix(".png"))
         print(tables.headline(cases, done))
-    if failed or not done:
-        raise SystemExit(f"{len(failed)} runs failed." if failed else f"{path} holds no results.")
+    if failed or not cases:
+        raise SystemExit(f"{len(failed)} runs failed." if failed else f"{path} holds no finished case.")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ LINES = {"emonavi": ("#c2410c", "-"), "prodigy": ("#2563eb", ":")}
 
 
 def draw(cases: Sequence[Case], results: Results, path: Path) -> None:
-    rows = math.ceil((len(cases) + 1) / COLUMNS)
-    figure = Figure(figsize=(3 * COLUMNS, 2.6 * rows), layout="constrained")
+    rows = math.ceil(len(cases) / COLUMNS)
+    figure = Figure(figsize=(3 * COLUMNS, 2.6 * rows + 0.4), layout="constrained")
     panels = figure.subplots(rows, COLUMNS, squeeze=False).ravel()
     for case, panel in zip(cases, panels, strict=False):
         sweep = plan.swept(case, case.steps, results)
@@ -26,13 +26,14 @@ def draw(cases: Sequence[Case], results: Results, path: Path) -> None:
         for method, (colour, style) in LINES.items():
             if run := tables.by_seed(case, method, results).get(0):
                 panel.axhline(run.loss, color=colour, linestyle=style, label=f"{tables.PEERS[method]}, no rate given")
-        panel.set_title(f"{case.title}\n{case.steps:,} steps on {case.rows:,} rows", fontsize=10)
+        panel.set_title(f"{case.title}\n{case.steps:,} steps on {case.rows:,} rows", fontsize=9)
         panel.set_xscale("log")
         panel.set_xticks(list(sweep), [tables.rate_text(rate) for rate in sweep])
         panel.minorticks_off()
         panel.spines[["top", "right"]].set_visible(False)
     for panel in panels[len(cases) :]:
         panel.axis("off")
-    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
-    figure.supylabel("held-out loss, first seed (lower is better)", fontsize=10)
+    entries = {line.get_label(): line for panel in panels for line in panel.lines}
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=len(entries), frameon=False)
+    figure.supylabel("held-out loss", fontsize=10)
     figure.savefig(path, dpi=110)
