@@ -1,4 +1,4 @@
-"""Carry the optimizer's moments from one stage to the next by the tensors' names, since each stage trains other tensors."""
+"""Carry the moments from one stage to the next by the tensors' names, since each stage trains other tensors."""
 
 import logging
 from pathlib import Path
