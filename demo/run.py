@@ -10,14 +10,14 @@ import bookings
 from hf_emonavi import cli
 from hf_emonavi.recipes.generate import answer, load_result
 
-TRAIN_ROWS, HELD_OUT_ROWS = 160, 24
+TRAIN_ROWS, HELD_OUT_ROWS = 240, 24
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", type=Path, default=Path("runs/demo"), help="replaced by each demo")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args()
 
     rows = bookings.rows(HELD_OUT_ROWS + TRAIN_ROWS)
