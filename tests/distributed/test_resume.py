@@ -11,11 +11,10 @@ SAVING = {"save_strategy": "steps", "save_steps": 100, "eval_strategy": "steps",
 
 
 @pytest.mark.parametrize("engine", ["single", *launch.ENGINES])
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
-@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
-def test_a_finished_run_extends_to_the_longer_one_bit_for_bit(tmp_path, engine, lora, bf16):
-    given = {"lora": lora, "dropout": 0.1, **SAVING, **({"dtype": torch.bfloat16, "bf16": True} if bf16 else {})}
-    first = 8 if lora == bf16 else 5  # at the end of an epoch, or within one
+# At the end of an epoch, and within one. tests/recipes/test_engines.py resumes LoRA on each engine.
+@pytest.mark.parametrize(("bf16", "first"), [(False, 8), (True, 5)], ids=["fp32", "bf16"])
+def test_a_finished_run_extends_to_the_longer_one_bit_for_bit(tmp_path, engine, bf16, first):
+    given = {"dropout": 0.1, **SAVING, **({"dtype": torch.bfloat16, "bf16": True} if bf16 else {})}
     given["eval_steps"] = first  # Trainer evaluates at the end of a run, and the stop signal remembers it
     straight = worker.run(engine, tmp_path / "straight", max_steps=11, **given)
     worker.run(engine, tmp_path / "parts", max_steps=first, **given)

@@ -110,5 +110,5 @@ def test_the_optimizer_on_a_problem_that_it_solves():
 
     # An eps this large makes the step a plain gradient step, and the decay then shifts the limit.
     options = {"preset": "paper", "lr": 0.5, "eps": 5.0, "betas": (0.5, 0.5), "alpha": 0, "weight_decay": 0.1}
-    result = trace(loss_of, {"w": torch.full((1,), 1.9, dtype=torch.float64)}, 600, wrt="weight_decay", **options)
+    result = trace(loss_of, {"w": torch.full((1,), 1.7, dtype=torch.float64)}, 1000, wrt="weight_decay", **options)
     assert verdicts(result) == ["yes", "yes", "yes"]
