@@ -79,13 +79,17 @@ class Brake:
     current: Line = field(default_factory=Line)
 
 
-def advance(brake: Brake, loss: float, aim: float, tangent: float, passes: int, classifier: bool) -> Brake:
+def record(brake: Brake, loss: float, aim: float, passes: int) -> Brake:
     """`aim` is the share of the loss that the latest step aimed at."""
     if passes != brake.passes:
         learnt, memorised = _accounts(brake) if brake.last.count else (_first_lesson(brake.current), 0.0)
         brake = Brake(brake.factor, learnt, memorised, passes, brake.current)
     # The first pass opens with a plunge that says nothing of what another pass would bring, so its end counts most.
-    brake = replace(brake, current=brake.current.add(loss, aim, power=0 if brake.last.count else 2))
+    return replace(brake, current=brake.current.add(loss, aim, power=0 if brake.last.count else 2))
+
+
+def press(brake: Brake, tangent: float, classifier: bool) -> Brake:
+    """With the factor for the next step."""
     learnt, memorised = _accounts(brake)
     # A loss that still falls steeply along the run's own path is not near the point where memorising begins to hurt.
     held = brake.factor if tangent < STEEP and brake.factor > 0.5 else 0.0

@@ -87,6 +87,19 @@ def advance(control: Control, loss: float | None, sums: Sums, automatic: bool, o
     )
 
 
+def ahead(control: Control) -> tuple[Control, Control]:
+    """What the next step will go by, before its gain and trust: for a loss with a floor, and for one without."""
+    control = replace(control, steps=control.steps + 1, sigma=0.0, gain=1.0)
+    return replace(control, rate=rate.plan(control.rate, control.signal.count + 1)), replace(control, signed=True)
+
+
+def steer(control: Control, slope: float, options: Options) -> Control:
+    """The end of a step that had a loss. No update needs its own slope, so that can be summed as the weights move."""
+    if control.signed or not math.isfinite(slope):
+        return control
+    return replace(control, rate=rate.steer(control.rate, slope, options))
+
+
 def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
     calm = 0 if abs(sigma) > EXCITED else shadow.calm + 1
     return Shadow(shadow.generation + (calm == options.shadow_max_age), calm)

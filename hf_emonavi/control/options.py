@@ -43,6 +43,11 @@ class Options:
     path: str = "auto"
     synchronize: bool = True
 
+    @property
+    def is_adam(self) -> bool:
+        """Whether the update is the plain one that every path has."""
+        return self.member == "navi" and not self.amsgrad
+
 
 NAMES = tuple(field.name for field in fields(Options) if field.name != "member")
 PER_GROUP = ("lr", "betas", "eps", "weight_decay")

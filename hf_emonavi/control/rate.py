@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from hf_emonavi.control import brake, scalar
 from hf_emonavi.control.brake import Brake
@@ -27,6 +28,7 @@ OPENING_STEPS = 5
 TRUSTED_STEPS = 10
 USUAL_SPREADS = 3.0
 USUAL_RATIO = 1.5  # to L
+TRUST_POWER = 4
 MIN_TRUST = 1e-12
 
 
@@ -36,7 +38,7 @@ class Sums:
 
     l1: float  # ‖g‖₁
     l2: float  # ‖g‖₂
-    slope: float  # ⟨g, w − w̄⟩
+    slope: float  # ⟨g, w − w̄⟩, without the tensors for which the update's own pass takes it
     head_l1: float = 0.0  # the part of ‖g‖₁ that is in a classifier's output layer
 
 
@@ -60,67 +62,72 @@ class Rate:
 
 
 def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, passes: int, options: Options) -> Rate:
-    """The rate for this step. `before` and `after` are the signal without and with this step's loss.
+    """The record of this step. `before` and `after` are the signal without and with this step's loss.
 
     `passes` counts the whole passes over the data so far. This runs at a fixed rate too, where `value` goes unused.
     """
-    step, automatic = after.count, options.lr is None
-    trust = _trust(rate, before, loss) if automatic and options.alpha > 0 else 1.0
+    step, usual = after.count, usual_loss(rate, before, options)
+    trust = max((usual / loss) ** TRUST_POWER, MIN_TRUST) if loss > usual else 1.0
+    if step == 1:  # there is nothing earlier to go by
+        return plan(_learn(rate, step, loss, trust, sums, passes, options), step)
+    return _learn(plan(rate, step), step, loss, trust, sums, passes, options)
+
+
+def plan(rate: Rate, step: int) -> Rate:
+    """η₀ and the brake for a step, from the steps before it. So a GPU need not wait for the host to work them out."""
+    braking = brake.press(rate.brake, rate.tangent, rate.head_size > 0)
+    aim = min(1, step / WARMUP_STEPS) * braking.factor * rate.reach
+    value = _polyak(aim * rate.boldness, max(rate.size, MIN_SIZE * rate.peak_size), rate.value)
+    head_value = _polyak(aim * HEAD_BOLDNESS, rate.head_size, rate.head_value) if rate.head_size else value
+    braked_steps = rate.braked_steps + 1 - braking.factor
+    return replace(rate, value=value, head_value=head_value, trust=1.0, braked_steps=braked_steps, brake=braking)
+
+
+def usual_loss(rate: Rate, before: Signal, options: Options) -> float:
+    """u, the highest loss that is trusted in full. L hears every loss, so a lasting rise becomes the usual."""
+    usual = max(rate.level + USUAL_SPREADS * rate.spread, USUAL_RATIO * before.long)
+    judges = options.lr is None and options.alpha > 0 and before.count >= TRUSTED_STEPS and usual > 0
+    return usual if judges else math.inf
+
+
+def _learn(rate: Rate, step: int, loss: float, trust: float, sums: Sums, passes: int, options: Options) -> Rate:
     surprise, slowly = loss - rate.level, trust * max(LONG_RATE, 1 / step)
     level = rate.level + slowly * surprise
     variance = (1 - slowly) * (rate.variance + slowly * surprise * surprise)
     spread = max(rate.spread, scalar.sqrt(variance))
-    reach = _clip(REACH_IN_SPREADS * spread, MIN_REACH * level, level)
     size = rate.size + slowly * (sums.l1 - rate.size)
-    peak_size = max(PEAK_DECAY * rate.peak_size, size) if step >= WARMUP_STEPS else 0.0
     head_size = rate.head_size + slowly * (sums.head_l1 - rate.head_size)
     if step > OPENING_STEPS:  # a noisy output layer makes the body mute its features, which must not raise that noise
         head_size = max(head_size, PEAK_DECAY * rate.head_size)
-
     heard = loss - (1 - trust) * surprise
     aimed = (rate.value * rate.size + rate.head_value * rate.head_size) / rate.level if rate.level > 0 else 0.0
-    on = automatic and options.brake
-    braking = brake.advance(rate.brake, heard, aimed, rate.tangent, passes, head_size > 0) if on else Brake()
-    tangent, boldness = _steer(rate, sums.slope, trust, braking.factor, options)
-    share = min(1, step / WARMUP_STEPS) * braking.factor
-    value = _polyak(share * boldness * reach, max(size, MIN_SIZE * peak_size), rate.value)
-    return Rate(
-        value=value,
+    return replace(
+        rate,
         size=size,
-        peak_size=peak_size,
-        tangent=tangent,
-        boldness=boldness,
-        head_value=_polyak(share * HEAD_BOLDNESS * reach, head_size, rate.head_value) if head_size else value,
+        peak_size=max(PEAK_DECAY * rate.peak_size, size) if step >= WARMUP_STEPS else 0.0,
         head_size=head_size,
         trust=trust,
         level=level,
         opening=level if step <= OPENING_STEPS else rate.opening,
         variance=variance,
         spread=spread,
-        reach=reach,
-        braked_steps=rate.braked_steps + 1 - braking.factor,
-        brake=braking,
+        reach=_clip(REACH_IN_SPREADS * spread, MIN_REACH * level, level),
+        brake=brake.record(rate.brake, heard, aimed, passes) if options.lr is None and options.brake else Brake(),
     )
 
 
-def _trust(rate: Rate, before: Signal, loss: float) -> float:
-    """Below 1 for a loss far above the usual. L hears every loss, so a lasting rise becomes the usual."""
-    usual = max(rate.level + USUAL_SPREADS * rate.spread, USUAL_RATIO * before.long)
-    return max((usual / loss) ** 4, MIN_TRUST) if before.count >= TRUSTED_STEPS and loss > usual > 0 else 1.0
-
-
-def _steer(rate: Rate, slope: float, trust: float, factor: float, options: Options) -> tuple[float, float]:
-    """κ and c. Under the brake steps are short on purpose, so c must not make up for it."""
+def steer(rate: Rate, slope: float, options: Options) -> Rate:
+    """κ and c, after a step's update. Under the brake steps are short on purpose, so c must not make up for it."""
     if not (options.steer and options.average and rate.reach > 0):
-        return rate.tangent, rate.boldness
-    tangent = rate.tangent + TANGENT_RATE * trust * (slope / rate.reach - rate.tangent)
+        return rate
+    tangent = rate.tangent + TANGENT_RATE * rate.trust * (slope / rate.reach - rate.tangent)
     target = TANGENT_TARGET * (1 + 2 * _clip(rate.opening / rate.level - 1, 0, 1))
-    turn = STEERING * trust * factor**2 * _clip(1 - tangent / target, -1, 1)
+    turn = STEERING * rate.trust * rate.brake.factor**2 * _clip(1 - tangent / target, -1, 1)
     low, high = BOLDNESS_RANGE
     if rate.head_size > 0:  # while a fresh classifier only guesses, damage to its body does not show in κ
         progress = rate.opening / rate.level
         high = _clip(FIRST_BOLDNESS * progress * progress, FIRST_BOLDNESS, high)
-    return tangent, _clip(rate.boldness * scalar.exp(turn), low, high)
+    return replace(rate, tangent=tangent, boldness=_clip(rate.boldness * scalar.exp(turn), low, high))
 
 
 def _polyak(aim: float, size: float, last: float) -> float:

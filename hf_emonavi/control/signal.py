@@ -19,15 +19,20 @@ class Signal:
     sigma: float = 0.0
 
 
-def advance(signal: Signal, loss: float, options: Options) -> Signal:
-    count = signal.count + 1
+def weights(signal: Signal, options: Options) -> tuple[float, float]:
+    """Those of the next loss in S and in L."""
     # The paper starts both averages at the first loss, where the long one lingers; ours start as plain means.
-    start = 1 / count if options.signal == "scale_free" or count == 1 else 0.0
-    short = signal.short + max(SHORT_RATE, start) * (loss - signal.short)
-    long = signal.long + max(LONG_RATE, start) * (loss - signal.long)
+    start = 1 / (signal.count + 1) if options.signal == "scale_free" or not signal.count else 0.0
+    return max(SHORT_RATE, start), max(LONG_RATE, start)
+
+
+def advance(signal: Signal, loss: float, options: Options) -> Signal:
+    quickly, slowly = weights(signal, options)
+    short = signal.short + quickly * (loss - signal.short)
+    long = signal.long + slowly * (loss - signal.long)
     unit = {"scale_free": abs(long), "relative": max(abs(long), 1e-5), "absolute": 1.0}[options.signal]
     sigma = scalar.tanh(options.alpha * (short - long) / unit) if unit else 0.0
-    return Signal(count, short, long, sigma)
+    return Signal(signal.count + 1, short, long, sigma)
 
 
 def gain(sigma: float, options: Options) -> float:

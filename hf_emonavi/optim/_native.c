@@ -5,7 +5,9 @@
  * taken in fixed lanes. */
 #include "_native.h"
 
+enum { L1, SQUARES, SLOPE };
 enum { CHUNK = 32768, MIN_CHUNKS_FOR_THREADS = 4 };
+enum { LANES = 32, AHEAD = 192, CACHE_LINE = 16 }; /* in words */
 /* The table is these columns of int64, one after another, with a row for each tensor. No average is address 0. */
 enum { SIZE, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, AVERAGE, COLUMNS };
 
@@ -36,13 +38,13 @@ INLINE uint32_t bits_of(float value) {
 }
 
 #define ADD(sums, g, w, mean) { \
-        sums[0] += (Floats)((g) & 0x7FFFFFFFu); \
-        sums[1] += (Floats)(g) * (Floats)(g); \
-        sums[2] += (Floats)(g) * ((Floats)(w) - (Floats)(mean)); \
+        sums[L1] += (Floats)((g) & 0x7FFFFFFFu); \
+        sums[SQUARES] += (Floats)(g) * (Floats)(g); \
+        if (sloped) sums[SLOPE] += (Floats)(g) * ((Floats)(w) - (Floats)(mean)); \
     }
 
-FOR_EACH_CPU static void measure_chunk(Chunk *chunk, int narrow) {
-    const Words *g = chunk->g, *w = chunk->mean ? chunk->w : g, *mean = chunk->mean ? chunk->mean : g;
+INLINE void measure_words(Chunk *chunk, int narrow, int sloped) {
+    const Words *g = chunk->g, *w = sloped ? chunk->w : g, *mean = sloped ? chunk->mean : g;
     const int bytes = chunk->size * (narrow ? 2 : 4), whole = bytes / (int)sizeof(Words);
     Words last[3] = {0}; /* the ragged end, padded with zeros */
     memcpy(last + 0, g + whole, bytes % sizeof(Words));
@@ -65,56 +67,100 @@ FOR_EACH_CPU static void measure_chunk(Chunk *chunk, int narrow) {
         for (int lane = 0; lane < 8; lane++) chunk->sums[which] += totals[which][lane];
 }
 
+FOR_EACH_CPU static void measure_chunk(Chunk *chunk, int narrow) {
+    if (chunk->mean) measure_words(chunk, narrow, 1);
+    else measure_words(chunk, narrow, 0);
+}
+
 typedef struct {
     uint32_t w, m, v, mean;
-} Element; /* as the bits of float32s */
+} Phases;
 
-INLINE Element updated(uint32_t w0, uint32_t g0, uint32_t m0, uint32_t v0, uint32_t mean0, Scalars s) {
-    float g = value(g0) * s.grad_factor;
-    float m = s.beta1 * value(m0) + s.rest1 * g;
-    float v = s.beta2 * value(v0) + s.rest2 * g * g;
-    float w = s.keep * value(w0) - s.lr * m / (sqrtf(v) + s.eps);
-    return (Element){bits_of(w), bits_of(m), bits_of(v), bits_of(value(mean0) + s.mean_weight * (w - value(mean0)))};
-}
+#define EACH(count) _Pragma("omp simd") for (int i = 0; i < (count); i++)
+#define NEXT_M(m, g) (s->beta1 * (m) + s->rest1 * (g))
+#define NEXT_V(v, g) (s->beta2 * (v) + s->rest2 * (g) * (g))
+#define STEP(m, v) (s->lr * (m) / (sqrtf(v) + s->eps))
+#define NEXT_MEAN(mean, w) ((mean) + s->mean_weight * ((w) - (mean)))
 
-INLINE uint32_t pair(uint32_t low, uint32_t high, uint32_t dither) {
-    return (low + (dither >> 16)) >> 16 | ((high + (dither >> 16)) & UPPER);
-}
+/* Both of these update up to LANES words, and add each word's part of the slope, as it was before, to its lane. */
 
-INLINE void update_words(Chunk c, int words, Scalars s, Element phase, int narrow, int averaged) {
-    Word *w = c.w, *g = c.g, *m = c.m, *v = c.v, *mean = c.mean;
-#pragma omp simd
-    for (int i = 0; i < words; i++) {
-        const uint32_t mean0 = averaged ? mean[i] : 0;
-        if (narrow) {
-            Element low = updated(w[i] << 16, g[i] << 16, m[i] << 16, v[i] << 16, mean0 << 16, s);
-            Element high = updated(w[i] & UPPER, g[i] & UPPER, m[i] & UPPER, v[i] & UPPER, mean0 & UPPER, s);
-            uint32_t hash = ((uint32_t)(c.start / 2) + (uint32_t)i) * 0x2C1B3C6Du;
-            hash = (hash ^ hash >> 15) * 0x297A2D39u;
-            w[i] = pair(low.w, high.w, hash + phase.w);
-            m[i] = pair(low.m, high.m, hash + phase.m);
-            v[i] = pair(low.v, high.v, hash + phase.v);
-            if (averaged) mean[i] = pair(low.mean, high.mean, hash + phase.mean);
-        } else {
-            Element next = updated(w[i], g[i], m[i], v[i], mean0, s);
-            w[i] = next.w, m[i] = next.m, v[i] = next.v;
-            if (averaged) mean[i] = next.mean;
-        }
+INLINE void update_wide(const Chunk *c, int words, const Scalars *s, int averaged, float *lanes) {
+    float *w = c->w, *raw = c->g, *m = c->m, *v = c->v, *mean = c->mean;
+    EACH(words) {
+        const float g = raw[i] * s->grad_factor, m1 = NEXT_M(m[i], g), v1 = NEXT_V(v[i], g);
+        const float w1 = s->keep * w[i] - STEP(m1, v1);
+        if (averaged) lanes[i] += raw[i] * (w[i] - mean[i]), mean[i] = NEXT_MEAN(mean[i], w1);
+        w[i] = w1, m[i] = m1, v[i] = v1;
     }
 }
 
-FOR_EACH_CPU static void update_chunk(const Chunk *c, const Scalars *s, const Element *phase, int narrow) {
+#define LOW(word) value((word) << 16)
+#define HIGH(word) value((word) & UPPER)
+
+INLINE uint32_t pair(float low, float high, uint32_t dither) {
+    return (bits_of(low) + (dither >> 16)) >> 16 | ((bits_of(high) + (dither >> 16)) & UPPER);
+}
+
+/* In short loops: as one, its chain of dependent instructions is too long for a CPU to overlap with the next. */
+INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Phases *phase, int averaged,
+                          float *lanes) {
+    Word *w = c->w, *g = c->g, *m = c->m, *v = c->v, *mean = c->mean;
+    uint32_t hashes[LANES];
+    float m0[LANES], m1[LANES], v0[LANES], v1[LANES], w0[LANES], w1[LANES];
+    EACH(words) {
+        const uint32_t hash = ((uint32_t)(c->start / 2) + (uint32_t)i) * 0x2C1B3C6Du;
+        const float low = LOW(g[i]) * s->grad_factor, high = HIGH(g[i]) * s->grad_factor;
+        hashes[i] = (hash ^ hash >> 15) * 0x297A2D39u;
+        m0[i] = NEXT_M(LOW(m[i]), low), m1[i] = NEXT_M(HIGH(m[i]), high);
+        v0[i] = NEXT_V(LOW(v[i]), low), v1[i] = NEXT_V(HIGH(v[i]), high);
+    }
+    EACH(words) {
+        w0[i] = STEP(m0[i], v0[i]), w1[i] = STEP(m1[i], v1[i]);
+        m[i] = pair(m0[i], m1[i], hashes[i] + phase->m), v[i] = pair(v0[i], v1[i], hashes[i] + phase->v);
+    }
+    EACH(words) {
+        const float low = s->keep * LOW(w[i]) - w0[i], high = s->keep * HIGH(w[i]) - w1[i];
+        if (averaged) {
+            lanes[i] += LOW(g[i]) * (LOW(w[i]) - LOW(mean[i])) + HIGH(g[i]) * (HIGH(w[i]) - HIGH(mean[i]));
+            mean[i] = pair(NEXT_MEAN(LOW(mean[i]), low), NEXT_MEAN(HIGH(mean[i]), high), hashes[i] + phase->mean);
+        }
+        w[i] = pair(low, high, hashes[i] + phase->w);
+    }
+}
+
+INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int averaged) {
+    const int words = narrow ? c.size / 2 : c.size;
+    float lanes[LANES] = {0};
+    for (int first = 0; first < words; first += LANES) {
+        Word *w = (Word *)c.w + first, *g = (Word *)c.g + first, *m = (Word *)c.m + first, *v = (Word *)c.v + first;
+        const Chunk part = {w, g, m, v, averaged ? (Word *)c.mean + first : NULL, 0, c.start + 2 * first};
+        for (int at = AHEAD; at < AHEAD + LANES && first + at < words; at += CACHE_LINE) {
+            __builtin_prefetch(w + at), __builtin_prefetch(g + at);
+            __builtin_prefetch(m + at), __builtin_prefetch(v + at);
+            if (averaged) __builtin_prefetch((Word *)part.mean + at);
+        }
+        const int count = words - first < LANES ? words - first : LANES;
+        if (narrow && count == LANES) update_narrow(&part, LANES, &s, &phase, averaged, lanes); /* unrolled */
+        else if (narrow) update_narrow(&part, count, &s, &phase, averaged, lanes);
+        else update_wide(&part, count, &s, averaged, lanes);
+    }
+    double slope = 0;
+    for (int i = 0; i < LANES; i++) slope += lanes[i];
+    return slope;
+}
+
+FOR_EACH_CPU static void update_chunk(Chunk *c, const Scalars *s, const Phases *phase, int narrow) {
     /* Each branch passes constants, so that the compiler makes a loop with no branches for it. */
-    if (narrow && c->mean) update_words(*c, c->size / 2, *s, *phase, 1, 1);
-    else if (narrow) update_words(*c, c->size / 2, *s, *phase, 1, 0);
-    else if (c->mean) update_words(*c, c->size, *s, *phase, 0, 1);
-    else update_words(*c, c->size, *s, *phase, 0, 0);
+    if (narrow && c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 1, 1);
+    else if (narrow) update_words(*c, *s, *phase, 1, 0);
+    else if (c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 0, 1);
+    else update_words(*c, *s, *phase, 0, 0);
     if (narrow && c->size % 2) { /* the odd one out borrows a partner */
-        uint16_t *from[5] = {c->w, c->g, c->m, c->v, c->mean ? c->mean : c->g};
+        uint16_t *from[5] = {c->w, c->g, c->m, c->v, c->mean ? c->mean : c->w};
         uint32_t word[5];
         for (int k = 0; k < 5; k++) word[k] = from[k][c->size - 1];
         Chunk last = {word, word + 1, word + 2, word + 3, word + 4, 2, c->start + c->size - 1};
-        update_words(last, 1, *s, *phase, 1, 1);
+        c->sums[SLOPE] += update_words(last, *s, *phase, 1, 1);
         for (int k = 0; k < (c->mean ? 5 : 4); k++)
             if (k != 1) from[k][c->size - 1] = (uint16_t)word[k];
     }
@@ -167,7 +213,7 @@ static PyObject *update(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y#piy#y#", &table, &bytes, &narrow, &threads, &scalars, &scalar_bytes, &phases,
                           &phase_bytes))
         return NULL;
-    if (scalar_bytes != sizeof(Scalars) || phase_bytes != sizeof(Element))
+    if (scalar_bytes != sizeof(Scalars) || phase_bytes != sizeof(Phases))
         return PyErr_Format(PyExc_RuntimeError, OUT_OF_DATE);
     Chunk *chunks = cut((const int64_t *)table, bytes, narrow, &count);
     if (!chunks) return NULL;
@@ -175,10 +221,12 @@ static PyObject *update(PyObject *module, PyObject *args) {
     /* Backwards, since the cache still holds what measure() read last. */
 #pragma omp parallel for schedule(guided) num_threads(threads) if (count >= MIN_CHUNKS_FOR_THREADS)
     for (int64_t i = count - 1; i >= 0; i--)
-        update_chunk(chunks + i, (const Scalars *)scalars, (const Element *)phases, narrow);
+        update_chunk(chunks + i, (const Scalars *)scalars, (const Phases *)phases, narrow);
     Py_END_ALLOW_THREADS
+    double slope = 0;
+    for (int64_t i = 0; i < count; i++) slope += chunks[i].sums[SLOPE];
     PyMem_Free(chunks);
-    Py_RETURN_NONE;
+    return PyFloat_FromDouble(slope);
 }
 
 static PyMethodDef methods[] = {

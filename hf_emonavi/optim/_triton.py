@@ -1,6 +1,6 @@
 """The two passes of a step as Triton kernels, each one launch for any number of tensors. `gpu.py` is the only caller.
 
-`table` is `Block.addresses`, and `chunks` has a (row, first element) pair for each program. bfloat16 is handled as
+`table` is `Block.to_measure` or `to_update`, and `chunks` has a (row, first element) pair for each program. bfloat16 is handled as
 int16 bits, as in the CPU kernel, so that both round alike.
 """
 
@@ -61,27 +61,57 @@ def measure(
     tl.store(sums + 2 * tl.num_programs(0) + tl.program_id(0), slope)
 
 
+@triton.jit
+def judge(totals, known, verdict):
+    """All that a step takes from its own loss and gradient: `controller.flaw`, the gain, the trust and the clipping."""
+    loss, l1 = tl.load(totals), tl.load(totals + 1) + tl.load(totals + 2)
+    squares, slope = tl.load(totals + 3), tl.load(totals + 4)
+    short, long, quickly, slowly = tl.load(known), tl.load(known + 1), tl.load(known + 2), tl.load(known + 3)
+    alpha, min_gain, max_norm = tl.load(known + 4), tl.load(known + 5), tl.load(known + 6)
+    usual, power, min_trust, signed = tl.load(known + 7), tl.load(known + 8), tl.load(known + 9), tl.load(known + 10) > 0
+
+    finite = (tl.abs(loss) + l1 + squares + tl.abs(slope)) < float("inf")
+    sound = finite & (signed | (loss != 0) | (l1 != 0))
+    signed = signed | (loss < 0)
+    short, long = short + quickly * (loss - short), long + slowly * (loss - long)
+    emotion = tl.abs(alpha * (short - long) / tl.where(long == 0, float("inf"), long))
+    gain = tl.maximum(2 / (1 + tl.exp(2 * emotion)), min_gain)  # 1 − tanh
+    trust = tl.maximum(tl.exp(-power * tl.log(tl.maximum(loss / usual, 1))), min_trust)
+    clip = tl.minimum(max_norm / (tl.sqrt(squares) + 1e-6), 1)
+    tl.store(verdict, sound.to(tl.float32))
+    tl.store(verdict + 1, signed.to(tl.float32))
+    tl.store(verdict + 2, tl.where(signed, 1, gain).to(tl.float32))
+    tl.store(verdict + 3, (tl.where(signed, 1, trust) * clip).to(tl.float32))
+
+
 @triton.jit(do_not_specialize=["rows", "phase_w", "phase_m", "phase_v", "phase_mean"])
 def update(
-    table, rows, chunks,
-    grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight,
+    table, rows, chunks, slopes, verdict, moves,
     phase_w, phase_m, phase_v, phase_mean,
     NARROW: tl.constexpr, AVERAGED: tl.constexpr, ALIGNED: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     row, start, size = _place(table, chunks, ALIGNED, CHUNK)
+    size = size * tl.load(verdict).to(tl.int32)  # a vetoed step reads and writes nothing
+    move = moves + 9 * tl.load(verdict + 1).to(tl.int32)  # Move.for_kernels
+    grad_factor = tl.load(move) * tl.load(verdict + 3)
+    beta1, rest1, beta2, rest2 = tl.load(move + 1), tl.load(move + 2), tl.load(move + 3), tl.load(move + 4)
+    eps, keep, mean_weight = tl.load(move + 5), tl.load(move + 6), tl.load(move + 8)
+    lr = tl.load(move + 7) * tl.load(verdict + 2)
     at = tl.arange(0, CHUNK)
     w_at = _column(table, rows, row, 1, start, NARROW, ALIGNED)
     m_at = _column(table, rows, row, 3, start, NARROW, ALIGNED)
     v_at = _column(table, rows, row, 4, start, NARROW, ALIGNED)
     mean_at = _column(table, rows, row, 5, start, NARROW, ALIGNED)
-    g = _load(_column(table, rows, row, 2, start, NARROW, ALIGNED), at, size, NARROW) * grad_factor
+    raw = _load(_column(table, rows, row, 2, start, NARROW, ALIGNED), at, size, NARROW)
+    g, before = raw * grad_factor, _load(w_at, at, size, NARROW)
     m = beta1 * _load(m_at, at, size, NARROW) + rest1 * g
     v = beta2 * _load(v_at, at, size, NARROW) + rest2 * g * g
-    w = keep * _load(w_at, at, size, NARROW) - lr * m / (tl.sqrt(v) + eps)
+    w = keep * before - lr * m / (tl.sqrt(v) + eps)
     hashed = ((start // 2).to(tl.int32) + at // 2) * 0x2C1B3C6D
     hashed = (hashed ^ ((hashed >> 15) & 0x1FFFF)) * 0x297A2D39
     if AVERAGED:
         mean = _load(mean_at, at, size, NARROW)
+        tl.store(slopes + tl.program_id(0), tl.sum(raw * (before - mean)))
         _store(mean_at, at, size, mean + mean_weight * (w - mean), hashed + phase_mean, NARROW)
     _store(w_at, at, size, w, hashed + phase_w, NARROW)
     _store(m_at, at, size, m, hashed + phase_m, NARROW)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ from hf_emonavi.optim.engine import shard_count
 from hf_emonavi.optim.move import Group
 from hf_emonavi.optim.state import State, local, prepare
 
+Marks = list[tuple[int, int] | None]  # which tensors the gradients were, and how often they had been written to
+
+_BYTES = attrgetter("nbytes")
+
 
 @dataclass
 class Block:
@@ -25,6 +30,7 @@ class Block:
     matrix: bool = False  # all have two or more axes; told apart only for the members that care
     shards: int = 1  # each weight is one of this many distinct pieces of a parameter
     scale: float = 1.0  # the gradients are this many times too large
+    late_slope: bool = False  # its part of ⟨g, w − w̄⟩ is summed by the update, which reads those tensors anyway
     states: list[State] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
     grads: list[Tensor] = field(default_factory=list)
@@ -46,14 +52,23 @@ class Block:
         dtype = self.weights[0].dtype
         return self.dense and dtype in (torch.float32, torch.bfloat16) and self.grads[0].dtype == dtype
 
-    def addresses(self, moments: bool) -> list[int]:
-        """For a kernel: the sizes, then each column's addresses, with 0s for a column that it will not need."""
-        table, lengths = list(map(Tensor.numel, self.weights)), [weight.nbytes for weight in self.weights]
-        for column in (self.weights, self.grads, self.exp_avgs * moments, self.exp_avg_sqs * moments, self.averages):
-            if column and column is not self.weights and [tensor.nbytes for tensor in column] != lengths:
+    def addresses(self, *columns: list[Tensor]) -> list[int]:
+        """For a kernel: the sizes, then the addresses in each column, with 0s for an empty one."""
+        lengths, width = list(map(_BYTES, self.grads)), self.grads[0].itemsize
+        table = [length // width for length in lengths]
+        for column in columns:
+            if column and column is not self.grads and list(map(_BYTES, column)) != lengths:
                 raise ValueError("A parameter no longer has the size of its gradient and optimizer state.")
             table += map(Tensor.data_ptr, column) if column else [0] * len(lengths)
         return table
+
+    def to_measure(self) -> list[int]:
+        """The table of the first pass, which reads the weights and their average only for the slope."""
+        weights, averages = ([], []) if self.late_slope else (self.weights, self.averages)
+        return self.addresses(weights, self.grads, [], [], averages)
+
+    def to_update(self) -> list[int]:
+        return self.addresses(self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, self.averages)
 
 
 def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[Block]:

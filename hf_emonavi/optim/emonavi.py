@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +16,11 @@ from hf_emonavi.control import controller, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
 from hf_emonavi.control.rate import Sums
-from hf_emonavi.optim import blocks, state, stored, update
-from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim import blocks, queued, state, stored, update
+from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.engine import Engine, shard_count
-from hf_emonavi.optim.move import Move, base_rate
+from hf_emonavi.optim.move import Group, Move, base_rate
+from hf_emonavi.optim.queued import Reading
 
 _FROM_PRESET: Any = object()
 _HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
@@ -33,7 +34,11 @@ class Observed:
     sums: Sums
     flaw: str | None
     blocks: list[Block]
-    marks: list[tuple[int, int] | None]  # which tensors the gradients were, and how often they had been written to
+    marks: Marks
+
+    @property
+    def norm(self) -> float:
+        return self.sums.l2
 
 
 class EmoNavi(torch.optim.Optimizer):
@@ -62,12 +67,13 @@ class EmoNavi(torch.optim.Optimizer):
     member = "navi"
     # Has a GradScaler tell step() of its scale, so that a loop that leaves out unscale_() still trains correctly.
     _step_supports_amp_scaling = True
+    _queued: queued.Step | None = None  # a step that the controller has yet to hear of
 
     def __init__(self, params: ParamsT, lr: float | None = _FROM_PRESET, **options: Any) -> None:
         self.options = build(options if lr is _FROM_PRESET else {**options, "lr": lr}, self.member)
         self.control = Control()
         self.engine = Engine()
-        self.observed: Observed | None = None
+        self.observed: Observed | Reading | None = None
         self.holds_average = False
         self._rates = {"base_lr": 0.0}
         self._warned: set[str] = set()
@@ -84,6 +90,27 @@ class EmoNavi(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     @property
+    def control(self) -> Control:
+        """The controller's record, with every step taken so far."""
+        self._catch_up()
+        return vars(self)["control"]
+
+    @control.setter
+    def control(self, control: Control) -> None:
+        vars(self)["control"], self._queued = control, None
+
+    def _catch_up(self) -> None:
+        if self._queued is not None:
+            step, self._queued = self._queued, None
+            loss, sums, late_slope = step.wait()
+            observed = self._judged(loss, sums, [], [])
+            if observed.flaw:
+                step.uncount()
+            else:
+                self._advance(loss, sums, step.groups)
+                self.control = controller.steer(self.control, sums.slope + late_slope, self.options)
+
+    @property
     def automatic(self) -> bool:
         """Whether any group has the automatic rate."""
         return any(group["automatic"] for group in self.param_groups)
@@ -94,7 +121,7 @@ class EmoNavi(torch.optim.Optimizer):
         With gradient accumulation, call it once, with the sum of the values that backward() was called on.
         Under `torch.distributed` every process must call it, each with its own loss.
         """
-        if self.observed is not None and self.observed.flaw is None:
+        if (earlier := self._awaited()) is not None and earlier.flaw is None:
             raise RuntimeError(
                 "observe() was called twice for one update. Call it once, with the sum of the accumulated losses; "
                 "to drop an update, call optimizer.zero_grad()."
@@ -105,18 +132,34 @@ class EmoNavi(torch.optim.Optimizer):
             gathered = self._gather()
             if not gathered:
                 raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
-            self.observe_blocks(float(loss), gathered)
+            update.defer_slopes(gathered, self.options)
+            if queued.accepts(gathered, self.control, self.options) and not (self.holds_average or self._idle()):
+                self.observed = queued.measure(loss, gathered, self._marks(), self.options)
+            else:
+                self.observe_blocks(float(loss), gathered)
 
     def observe_blocks(self, loss: float | None, gathered: list[Block]) -> None:
         """`observe`, for an engine that keeps the gradients itself."""
         if self.holds_average:
             raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
         mean_loss, sums = update.measure(loss or 0.0, gathered, self.options)
-        loss = None if loss is None else mean_loss
+        self.observed = self._judged(None if loss is None else mean_loss, sums, gathered, self._marks())
+
+    def _judged(self, loss: float | None, sums: Sums, gathered: list[Block], marks: Marks) -> Observed:
         flaw = controller.flaw(self.control, loss, sums, self.options)
-        self.observed = Observed(loss, sums, flaw, [] if flaw else gathered, self._marks())
         if flaw:
             self.skip(flaw)
+        return Observed(loss, sums, flaw, [] if flaw else gathered, marks)
+
+    def _awaited(self) -> Observed | None:
+        """What `observe` found, once the device has told."""
+        if isinstance(self.observed, Reading):
+            self.observed = self._judged(*self.observed.wait(), self.observed.blocks, self.observed.marks)
+        return self.observed
+
+    def take_observed(self) -> Observed | None:
+        observed, self.observed = self._awaited(), None
+        return observed
 
     def skip(self, reason: str) -> None:
         """Count an update that was left out."""
@@ -137,50 +180,69 @@ class EmoNavi(torch.optim.Optimizer):
                 return loss
             if self.observed is None:
                 self._observe_nothing()
-            observed, self.observed = self.observed, None
+            reading = self.observed
+            if isinstance(reading, Reading) and reading.marks == self._marks() and self._scale() == 1:
+                self.observed, self._queued = None, queued.apply(reading, self.param_groups, self.control, self.options)
+                return loss
+            observed = self.take_observed()
             if observed is None or observed.flaw:
                 return loss
             gathered, norm = observed.blocks, observed.sums.l2
             if self._marks() != observed.marks:  # the caller may have clipped too: do not clip twice
                 gathered = self._gather()
-                if controller.clip_divisor(norm, self.options) > 1:
-                    norm = update.measure(0.0, gathered, self.options)[1].l2
-            self.apply(self.begin_update(observed, norm), gathered)
+                if any(block.late_slope for block in observed.blocks):
+                    update.defer_slopes(gathered, self.options)
+                norm = update.measure(0.0, gathered, self.options)[1].l2
+            late_slope = self.apply(self.begin_update(observed, norm), gathered)
+            self.end_update(observed, late_slope * observed.norm / norm if norm else 0.0)
         return loss
 
     def begin_update(self, observed: Observed, norm: float) -> float:
         """Advance the controller. Returns the divisor that unscales, clips and weighs a gradient of this norm."""
-        scaled_by = getattr(self, "grad_scale", None)
-        scale = 1.0 if scaled_by is None else float(scaled_by)
+        scale = self._scale()
         sums = Sums(*(value / scale for value in vars(observed.sums).values()))
-        self.control = controller.advance(self.control, observed.loss, sums, self.automatic, self.options)
+        self._advance(observed.loss, sums, self.engine.all_groups or self.param_groups)
+        return scale * controller.clip_divisor(norm / scale, self.options) / controller.trust(self.control)
+
+    def end_update(self, observed: Observed, late_slope: float = 0.0) -> None:
+        if observed.loss is not None:
+            slope = (observed.sums.slope + late_slope) / self._scale()
+            self.control = controller.steer(self.control, slope, self.options)
+
+    def _scale(self) -> float:
+        """What a GradScaler has multiplied the gradient by."""
+        scale = getattr(self, "grad_scale", None)
+        return 1.0 if scale is None else float(scale)
+
+    def _advance(self, loss: float | None, sums: Sums, groups: Sequence[Group]) -> None:
+        self.control = controller.advance(self.control, loss, sums, self.automatic, self.options)
         self._warn_of_trouble()
-        groups = self.engine.all_groups or self.param_groups
         first = {group["head"]: group for group in reversed(groups)}
         self._rates = {"base_lr": float(base_rate(first.get(False, groups[0]), self.control, self.options))}
         if len(first) == 2:
             self._rates["head_lr"] = float(base_rate(first[True], self.control, self.options))
-        return scale * controller.clip_divisor(norm / scale, self.options) / controller.trust(self.control)
 
-    def apply(self, divisor: float, gathered: list[Block] | None = None) -> None:
-        """Move the weights that the groups now hold. ZeRO does this a slice at a time, after one `begin_update`."""
-        for block in gathered or self._gather():
-            update.apply(block, self.control, divisor, self.options)
-        for param in self._params():
-            if param.grad is None and param in self.state:
-                update.average_idle(param, self.state[param], self.control)
+    def apply(self, divisor: float, gathered: list[Block] | None = None) -> float:
+        """Move the weights that the groups now hold, and return the late slope. ZeRO does this a slice at a time."""
+        for param in self._idle():
+            update.average_idle(param, self.state[param], self.control)
+        return sum(update.apply(block, self.control, divisor, self.options) for block in gathered or self._gather())
+
+    def _idle(self) -> list[Tensor]:
+        return [param for param in self._params() if param.grad is None and self.state.get(param)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.observed = None
+        self.take_observed()
         super().zero_grad(set_to_none)
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _marks(self) -> list[tuple[int, int] | None]:
+    def _marks(self) -> Marks:
         return [None if (grad := param.grad) is None else (id(grad), grad._version) for param in self._params()]
 
     def _gather(self) -> list[Block]:
+        self._catch_up()  # a vetoed step changes the tensors' counts
         return [block for group in self.param_groups for block in blocks.gather(group, self.state, self.options)]
 
     def _observe_nothing(self) -> None:
@@ -288,11 +350,13 @@ class EmoNavi(torch.optim.Optimizer):
 
     def restart(self) -> None:
         """Begin a new stage from the averaged weights. The moments stay; the controller and average start afresh."""
+        self._catch_up()
         self.eval()
         self.state.update({param: state.moments(kept) for param, kept in self.state.items()})
         self.control, self.observed, self.holds_average, self._rates = Control(), None, False, {"base_lr": 0.0}
 
     def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
         state_dict = super().state_dict()
         text = stored.dump(stored.Stored(self.options, self.control, self._rates, self.holds_average))
         for group in state_dict["param_groups"]:
@@ -323,6 +387,7 @@ class EmoNavi(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         ours = ("options", "control", "engine", "observed", "holds_average", "_rates", "_warned")
+        self._awaited()
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
 

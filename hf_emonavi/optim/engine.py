@@ -42,6 +42,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def shares_sums(synchronize: bool) -> bool:
+    return synchronize and world_size() > 1
+
+
 def shard_count(param: Tensor) -> int:
     """Into how many distinct parts the processes have cut `param`."""
     if not isinstance(param, DTensor):
@@ -51,11 +55,15 @@ def shard_count(param: Tensor) -> int:
     )
 
 
+def collective_device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator()
+    return "cpu" if "gloo" in dist.get_backend() or accelerator is None else accelerator.type
+
+
 def mean_over_processes(values: Sequence[float]) -> list[float]:
     """The optimizer's one collective per update. Every process gets the same bits, so takes the same decisions."""
     if world_size() == 1:
         return list(values)
-    device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
-    totals = torch.tensor(values, dtype=torch.float64, device=device)
+    totals = torch.tensor(values, dtype=torch.float64, device=collective_device_type())
     dist.all_reduce(totals)
     return [total / world_size() for total in totals.tolist()]

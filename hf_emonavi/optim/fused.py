@@ -22,7 +22,7 @@ Columns = Sequence[Sequence[Tensor]]
 
 
 def accepts(block: Block, move: Move | None) -> bool:
-    return block.dense and block.weights[0].device.type in BATCH_SIZE and (move is None or move.is_adam)
+    return block.dense and block.weights[0].device.type in BATCH_SIZE and (move is None or move.options.is_adam)
 
 
 def _batches(columns: Columns) -> Iterator[tuple[int, Columns]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ AVAILABLE = importlib.util.find_spec("triton") is not None
 def accepts(block: Block, move: Move | None) -> bool:
     device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
     suited = block.suits_kernels() and block.weights[0].device.type == device
-    return AVAILABLE and suited and (move is None or move.is_adam)
+    return AVAILABLE and suited and (move is None or move.options.is_adam)
 
 
 @functools.lru_cache(maxsize=16)
@@ -30,29 +31,54 @@ def _chunks(sizes: tuple[int, ...], chunk: int, device: torch.device) -> Tensor:
     return torch.cat([torch.stack([torch.full_like(s, row), s], 1) for row, s in enumerate(starts)]).to(device)
 
 
+def sent(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Through pinned memory, since a copy from any other makes the host wait for the device."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
 def _launch(name: str, block: Block, table: list[int], chunks: Tensor, *arguments: Any) -> None:
     from hf_emonavi.optim import _triton
 
     rows, like = len(block.weights), block.weights[0]
     aligned = not any(size % 8 for size in table[:rows]) and not any(address % 16 for address in table[rows:])
-    on_device = torch.tensor(table, pin_memory=like.is_cuda).to(like.device, non_blocking=True)
-    kinds = {"NARROW": rounding.is_narrow(like), "AVERAGED": bool(block.averages), "ALIGNED": aligned, "CHUNK": CHUNK}
+    kinds = {"NARROW": rounding.is_narrow(like), "AVERAGED": any(table[-rows:]), "ALIGNED": aligned, "CHUNK": CHUNK}
     if len(chunks):
         with torch.cuda.device_of(like):
-            getattr(_triton, name)[(len(chunks),)](on_device, rows, chunks, *arguments, **kinds)
+            kernel = getattr(_triton, name)[(len(chunks),)]
+            kernel(sent(table, torch.int64, like.device), rows, chunks, *arguments, **kinds)
+
+
+def sums(block: Block) -> Tensor:
+    """`measure`, left on the device."""
+    table = block.to_measure()
+    chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, block.weights[0].device)
+    parts = torch.empty((3, len(chunks)), dtype=torch.float32, device=chunks.device)
+    _launch("measure", block, table, chunks, parts)
+    return parts.sum(1, dtype=torch.float64)
 
 
 def measure(block: Block) -> tuple[float, float, float]:
-    table = block.addresses(moments=False)
-    chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, block.weights[0].device)
-    sums = torch.empty((3, len(chunks)), dtype=torch.float32, device=chunks.device)
-    _launch("measure", block, table, chunks, sums)
-    l1, squares, slope = sums.sum(1, dtype=torch.float64).tolist()
+    l1, squares, slope = sums(block).tolist()
     return l1, squares, slope
 
 
-def update(block: Block, move: Move) -> None:
-    table = block.addresses(moments=True)
-    chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, block.weights[0].device)
-    _launch("update", block, table, chunks, *move.for_kernels(block.count_step()), *rounding.phases(move.step))
+def judge(totals: Tensor, known: Sequence[float]) -> Tensor:
+    """The verdict on a step whose `totals` the host has not seen. `_triton.judge` names the numbers."""
+    from hf_emonavi.optim import _triton
+
+    verdict = totals.new_empty(4, dtype=torch.float32)
+    with torch.cuda.device_of(totals):
+        _triton.judge[(1,)](totals, sent(known, torch.float64, totals.device), verdict)
+    return verdict
+
+
+def update(block: Block, move: Move, verdict: Tensor | None = None, if_signed: Move | None = None) -> Tensor:
+    """Returns the slope. A verdict can veto the step, choose the move `if_signed`, and scale the rate and gradient."""
+    table, device, count = block.to_update(), block.weights[0].device, block.count_step()
+    chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, device)
+    moves = sent([*move.for_kernels(count), *(if_signed or move).for_kernels(count)], torch.float32, device)
+    verdict = sent([1, 0, 1, 1], torch.float32, device) if verdict is None else verdict
+    slopes = moves.new_zeros(len(chunks))
+    _launch("update", block, table, chunks, slopes, verdict, moves, *rounding.phases(move.step))
     torch.autograd.graph.increment_version(block.weights)
+    return slopes.sum(dtype=torch.float64)

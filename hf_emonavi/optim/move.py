@@ -50,11 +50,6 @@ class Move:
             step=control.steps,
         )
 
-    @property
-    def is_adam(self) -> bool:
-        """Whether this is the plain update that every path has."""
-        return self.options.member == "navi" and not self.options.amsgrad
-
     def correction(self, beta: float, count: int) -> float:
         """What an average from 0 is to be divided by after `count` terms."""
         return 1 - beta**count if self.options.bias_correction else 1.0

@@ -23,35 +23,33 @@ _DIRECTIONS = ("adam", "factor", "sign", "cautious", "soft", "unit soft")
 
 
 def accepts(block: Block, move: Move | None) -> bool:
-    has_rule = move is None or move.is_adam or not (move.options.amsgrad or rounding.is_narrow(block.weights[0]))
+    has_rule = move is None or move.options.is_adam or not (move.options.amsgrad or rounding.is_narrow(block.weights[0]))
     return AVAILABLE and block.suits_kernels() and block.weights[0].is_cpu and has_rule
 
 
-def _arguments(block: Block, moments: bool) -> tuple[bytes, bool, int]:
-    table = block.addresses(moments)
+def _arguments(block: Block, table: list[int]) -> tuple[bytes, bool, int]:
     return struct.pack(f"{len(table)}q", *table), rounding.is_narrow(block.weights[0]), torch.get_num_threads()
 
 
 def measure(block: Block) -> tuple[float, float, float]:
-    return _native.measure(*_arguments(block, moments=False))
+    return _native.measure(*_arguments(block, block.to_measure()))
 
 
-def update(block: Block, move: Move) -> None:
-    if move.is_adam:
-        scalars = struct.pack("9f", *move.for_kernels(block.count_step()))
-        _native.update(*_arguments(block, moments=True), scalars, struct.pack("4i", *rounding.phases(move.step)))
-    else:
-        _update_member(block, move)
+def update(block: Block, move: Move) -> float | None:
     torch.autograd.graph.increment_version(block.weights)
+    if not move.options.is_adam:
+        _update_member(block, move)
+        return None
+    table = _arguments(block, block.to_update())
+    scalars = struct.pack("9f", *move.for_kernels(block.count_step()))
+    return _native.update(*table, scalars, struct.pack("4i", *rounding.phases(move.step)))
 
 
 def _update_member(block: Block, move: Move) -> None:
     plan, adam, blank = move.plan, move.plan.direction == "adam", [0] * len(block.weights)
-    known = block.addresses(moments=False)
-    sizes = known[: len(blank)]
+    table, sizes = block.addresses(block.weights, block.grads, block.averages), list(map(torch.numel, block.grads))
     rows = [weight.shape[0] for weight in block.weights] if plan.factor else [1] * len(blank)
     lengths = {"row": rows, "column": [math.prod(weight.shape[1:]) for weight in block.weights]} if plan.factor else {}
-    table = known[: 3 * len(blank)] + known[5 * len(blank) :]
     used = {f"{plan.prefix}exp_avg": adam, f"{plan.prefix}exp_avg_sq": adam, "momentum": plan.blend}
     for key, is_used in (used | {"row": plan.factor, "column": plan.factor}).items():
         column = [local(buffer(w, state, key)) for w, state in zip(block.weights, block.states, strict=True) if is_used]

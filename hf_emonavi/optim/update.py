@@ -28,31 +28,48 @@ def path_name(block: Block, move: Move | None, options: Options) -> str:
     return next(name for name in allowed if PATHS[name].accepts(block, move))
 
 
+def heads(blocks: Sequence[Block], options: Options) -> list[bool]:
+    """Which blocks count as a classifier's output layer. None does if nothing else is trained."""
+    marked = [options.head_rate and block.group["head"] for block in blocks]
+    return [False] * len(marked) if all(marked) else marked
+
+
+def as_sums(body: float, head: float, squares: float, slope: float) -> Sums:
+    return Sums(body + head, math.sqrt(squares), slope, head)
+
+
+def defer_slopes(blocks: Sequence[Block], options: Options) -> None:
+    """Spare the first pass two of its three tensors. Not on several processes, where it would cost a second collective."""
+    if options.is_adam and not options.use_shadow and not engine.shares_sums(options.synchronize):
+        for block in blocks:
+            block.late_slope = path_name(block, None, options) in ("triton", "native")
+
+
 def measure(loss: float, blocks: Sequence[Block], options: Options) -> tuple[float, Sums]:
     """The mean loss over all processes, and the sums of their common gradient."""
     body = head = squares = slope = 0.0
-    has_head = options.head_rate and not all(block.group["head"] for block in blocks)
-    for block in blocks:
+    for block, is_head in zip(blocks, heads(blocks, options), strict=True):
         # A mean over processes counts a replicated tensor once, and each of n shards as 1/n.
         sums = PATHS[path_name(block, None, options)].measure(block)
         l1, l2_squared, dot = (block.shards * value / block.scale for value in sums)
-        body, head = (body, head + l1) if has_head and block.group["head"] else (body + l1, head)
+        body, head = (body, head + l1) if is_head else (body + l1, head)
         squares += l2_squared / block.scale
         slope += dot
     if options.synchronize:
         loss, body, head, squares, slope = engine.mean_over_processes((loss, body, head, squares, slope))
-    return loss, Sums(body + head, math.sqrt(squares), slope, head)
+    return loss, as_sums(body, head, squares, slope)
 
 
-def apply(block: Block, control: Control, divisor: float, options: Options) -> None:
-    """Update a block's weights by the step that `control` has just taken."""
+def apply(block: Block, control: Control, divisor: float, options: Options) -> float:
+    """Update a block's weights by the step that `control` has just taken. Returns its slope if that is late, or 0."""
     if options.use_shadow:
         for weight, state in zip(block.weights, block.states, strict=True):
             pulled, new = reference.shadow(wide(weight), reference.widened(state), control)
             if new:
                 reference.store(weight, state, pulled, new, -control.steps)  # with other dithers than the step's
     move = Move.of(block.group, block.matrix, control, divisor, options)
-    PATHS[path_name(block, move, options)].update(block, move)
+    slope = PATHS[path_name(block, move, options)].update(block, move)
+    return float(slope) if block.late_slope else 0.0
 
 
 def average_idle(param: Tensor, state: State, control: Control) -> None:

@@ -146,4 +146,4 @@ def _step(run: Run, loss: Any, grads: Tensors, group: Group, head: Collection[st
             state |= changed
         elif options.average:
             state["average"] = reference.average(state["average"], weights[name], move.average_weight)
-    return replace(run, weights=weights, states=states, control=control)
+    return replace(run, weights=weights, states=states, control=controller.steer(control, slope, options))

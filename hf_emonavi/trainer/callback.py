@@ -37,7 +37,7 @@ class EmoNaviCallback(TrainerCallback):
         self.schedule = "none"
         self.stopped = False
         self._loss: Tensor | None = None
-        self._norm: float | None = None
+        self._norm: float | Tensor | None = None
         self._updates = 0
         self._labels: Tensor | int | None = None
 
@@ -62,15 +62,15 @@ class EmoNaviCallback(TrainerCallback):
         fitted = control.skips.reason == ZERO_LOSS and control.steps and self._labels != 0
         return 0 if fitted else control.skips.in_a_row
 
-    def _take_loss(self) -> float:
+    def _take_loss(self) -> Tensor:
         if self._loss is None:
             raise RuntimeError(
                 "EmoNAVI got no loss for this update: the trainer's training_step did not call "
                 "self.accelerator.backward(loss). Call that in place of loss.backward()."
             )
-        return float(self._loss)
+        return self._loss
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> float | Tensor:
         """Stands in for Trainer's clipping: the optimizer measures the gradient here, and clips within its step."""
         if self._norm is None:
             if isinstance(self.optimizer.engine, ZeroEngine):
@@ -78,7 +78,7 @@ class EmoNaviCallback(TrainerCallback):
             else:
                 self.trainer.accelerator.unscale_gradients()
                 self.optimizer.observe(self._take_loss())
-                self._norm = self.optimizer.observed.sums.l2 if self.optimizer.observed else 0.0
+                self._norm = self.optimizer.observed.norm if self.optimizer.observed else 0.0
         return self._norm
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -129,7 +129,8 @@ class EmoNaviCallback(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._norm is None:
             raise RuntimeError("EmoNAVI was not shown this update's loss: the trainer does not run Trainer's own loop.")
-        self._loss = self._norm = self.optimizer.observed = None
+        self._loss = self._norm = None
+        self.optimizer.take_observed()
         if self._count_updates() == self._updates:  # the engine dropped the update without asking
             self.optimizer.skip(BAD_GRADIENT)
         in_a_row = self._bad_steps_in_a_row()

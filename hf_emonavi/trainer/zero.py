@@ -20,7 +20,7 @@ SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 class ZeroEngine(Engine):
     loads_weights_last = True
 
-    def __init__(self, model: Any, optimizer: EmoNavi, take_loss: Callable[[], float]) -> None:
+    def __init__(self, model: Any, optimizer: EmoNavi, take_loss: Callable[[], torch.Tensor]) -> None:
         super().__init__(model)
         self.zero, self.optimizer, self.take_loss = model.optimizer, optimizer, take_loss
         if type(self.zero).__name__ not in SUPPORTED or getattr(model, "has_moe_layers", False):
@@ -40,11 +40,14 @@ class ZeroEngine(Engine):
         """The first call of an update measures all slices, since the rate depends on the whole gradient."""
         optimizer = self.optimizer
         if self._norm is None:
-            optimizer.observe_blocks(self.take_loss(), list(self._blocks()))
-            observed, optimizer.observed = optimizer.observed, None
+            optimizer.observe_blocks(float(self.take_loss()), list(self._blocks()))
+            observed = optimizer.take_observed()
             assert observed is not None
             self._norm = observed.sums.l2
-            self._divisor = None if observed.flaw else optimizer.begin_update(observed, self._norm)
+            self._divisor = None
+            if not observed.flaw:
+                self._divisor = optimizer.begin_update(observed, self._norm)
+                optimizer.end_update(observed)
         if self._divisor is not None:
             optimizer.apply(self._divisor)
 

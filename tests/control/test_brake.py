@@ -13,7 +13,7 @@ def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, tangent=0.0, cl
     for step in range(length * passes):
         done, at = divmod(step, length)
         loss = loss_at(done, (at + 0.5) / length) * math.exp(chance.gauss(0, noise))
-        state = brake.advance(state, loss, aim, tangent, done, classifier)
+        state = brake.record(brake.press(state, tangent, classifier), loss, aim, done)
         seen.append(state.factor)
     return seen
 

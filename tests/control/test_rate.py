@@ -18,9 +18,8 @@ def follow(losses, sums=STEADY, length=10**9, **options):
     options, state, heard, states = Options(**options), Rate(), signal.Signal(), []
     for step, loss in enumerate(losses):
         before, heard = heard, signal.advance(heard, loss, options)
-        state = rate.advance(
-            state, before, heard, loss, sums(step) if callable(sums) else sums, step // length, options
-        )
+        now = sums(step) if callable(sums) else sums
+        state = rate.steer(rate.advance(state, before, heard, loss, now, step // length, options), now.slope, options)
         states.append(state)
     return states
 
@@ -34,14 +33,22 @@ def staircase(length, passes):
 
 
 def test_the_rate_warms_up_to_a_share_of_the_loss_over_the_gradient():
-    states = follow(noisy(40), steer=False)
-    assert states[9].value == pytest.approx(0.5 * 0.3 * 2 / 100)
-    assert states[39].value == pytest.approx(0.3 * 2 / 100)
+    states = follow(noisy(41), steer=False)
+    assert states[10].value == pytest.approx(11 / 20 * 0.3 * 2 / 100)
+    assert states[40].value == pytest.approx(0.3 * 2 / 100)
+
+
+def test_a_steps_rate_and_brake_do_not_depend_on_its_own_loss_or_gradient():
+    def last(loss, sums):
+        state = follow([*staircase(20, 2)[:30], loss], lambda at: sums if at == 30 else STEADY, length=20)[-1]
+        return state.value, state.head_value, rate.average_weight(state, 31)
+
+    assert last(0.1, Sums(1e4, 50.0, -3.0, 7.0)) == last(2.25, STEADY)
 
 
 def test_a_loss_that_hardly_moves_is_aimed_at_only_as_far_as_it_has_shown_it_can():
     def value(mean, spread):
-        return follow(noisy(40, mean, spread), steer=False)[-1].value
+        return follow(noisy(41, mean, spread), steer=False)[-1].value
 
     assert value(3.0, 0.1) == pytest.approx(0.3 * 12 * 0.1 / 100) == value(4.0, 0.1)
     assert value(3.0, 0.0) == pytest.approx(0.3 * 0.2 * 3 / 100)
@@ -79,7 +86,7 @@ def test_a_lasting_rise_comes_to_be_trusted():
 
 
 def test_the_output_layer_has_a_rate_of_its_own():
-    state = follow(noisy(40), replace(STEADY, head_l1=2.0), steer=False)[-1]
+    state = follow(noisy(41), replace(STEADY, head_l1=2.0), steer=False)[-1]
     assert state.head_value == pytest.approx(0.15 * 2 / 2)
 
 

@@ -114,8 +114,9 @@ def test_the_kernel_is_not_given_a_parameter_that_outgrew_its_state():
     net, optimizer = loop.run(1, torch.float32)
     net[0].bias.data = torch.zeros(10**6)
     net[0].bias.grad = torch.ones(10**6)
+    optimizer.observe(1.0)
     with pytest.raises(ValueError, match="size"):
-        optimizer.observe(1.0)
+        optimizer.step()
 
 
 @each_path
@@ -137,15 +138,22 @@ def test_with_no_emotion_a_fixed_rate_is_clipped_adamw():
     torch.testing.assert_close(weights(ours), weights(theirs), rtol=0, atol=1e-12)
 
 
-@each_path
-def test_the_sums_are_those_of_the_gradient_before_clipping(path):
-    net, optimizer = loop.run(10, torch.float32, path=path, max_grad_norm=0.01)
+@on_each_fast_path
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("clipped_by_caller", [False, True])
+def test_the_rule_hears_the_sums_of_the_gradient_before_clipping(clipped_by_caller, dtype, path, device):
+    net, optimizer = loop.run(10, dtype, device, path=path, max_grad_norm=0.01)
     with optimizer.averaged():
-        mean = weights(net)
+        mean = weights(net).double()
     optimizer.zero_grad()
     loop.loss_at(net, 10).backward()
-    g = torch.cat([param.grad.flatten() for param in net.parameters()])
-    optimizer.observe(1.0)
-    sums = optimizer.observed.sums
-    expected = [g.abs().sum(), g.norm(), g @ (weights(net) - mean)]
-    assert [sums.l1, sums.l2, sums.slope] == pytest.approx([value.item() for value in expected], rel=1e-5)
+    g, before = torch.cat([param.grad.flatten() for param in net.parameters()]).double(), optimizer.control.rate
+    slope = (g @ (weights(net) - mean)).item()
+    optimizer.observe(before.level)
+    assert float(optimizer.observed.norm) == pytest.approx(g.norm().item(), rel=1e-5)
+    if clipped_by_caller:
+        torch._foreach_mul_([param.grad for param in net.parameters()], 0.25)
+    optimizer.step()
+    after = optimizer.control.rate
+    assert 11 * after.size - 10 * before.size == pytest.approx(g.abs().sum().item(), rel=1e-5)
+    assert (10 * after.tangent - 9 * before.tangent) * after.reach == pytest.approx(slope, rel=1e-4)

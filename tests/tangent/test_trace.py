@@ -77,11 +77,11 @@ def test_memory_does_not_grow_with_the_steps():
 
     def count(run):
         assert not any(weight.requires_grad for weight in run.weights.values())
-        if run.control.steps in (20, 60):
+        if run.control.steps in (30, 70):
             gc.collect()
             alive.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
 
-    trace(loss_of, START, steps=60, watch=count)
+    trace(loss_of, START, steps=70, watch=count)
     assert alive[1] <= alive[0] + 5
 
 
