@@ -68,7 +68,12 @@ def judge(totals, known, verdict):
     squares, slope = tl.load(totals + 3), tl.load(totals + 4)
     short, long, quickly, slowly = tl.load(known), tl.load(known + 1), tl.load(known + 2), tl.load(known + 3)
     alpha, min_gain, max_norm = tl.load(known + 4), tl.load(known + 5), tl.load(known + 6)
-    usual, power, min_trust, signed = tl.load(known + 7), tl.load(known + 8), tl.load(known + 9), tl.load(known + 10) > 0
+    usual, power, min_trust, signed = (
+        tl.load(known + 7),
+        tl.load(known + 8),
+        tl.load(known + 9),
+        tl.load(known + 10) > 0,
+    )
 
     finite = (tl.abs(loss) + l1 + squares + tl.abs(slope)) < float("inf")
     sound = finite & (signed | (loss != 0) | (l1 != 0))

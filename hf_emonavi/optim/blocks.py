@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from hf_emonavi.optim.state import State, local, prepare
 
 Marks = list[tuple[int, int] | None]  # which tensors the gradients were, and how often they had been written to
 
-_BYTES = attrgetter("nbytes")
+_BYTES, _GRAD, _LAYOUT, _DTYPE = map(attrgetter, ("nbytes", "grad", "layout", "dtype"))
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Block:
     exp_avgs: list[Tensor] = field(default_factory=list)
     exp_avg_sqs: list[Tensor] = field(default_factory=list)
     averages: list[Tensor] = field(default_factory=list)
+    checked: list[tuple[list[int], list[int]]] = field(default_factory=list)  # sizes, and addresses known to have them
 
     def columns(self) -> list[list[Tensor]]:
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, *([self.averages] if self.averages else [])]
@@ -54,12 +57,14 @@ class Block:
 
     def addresses(self, *columns: list[Tensor]) -> list[int]:
         """For a kernel: the sizes, then the addresses in each column, with 0s for an empty one."""
-        lengths, width = list(map(_BYTES, self.grads)), self.grads[0].itemsize
-        table = [length // width for length in lengths]
+        sizes = list(map(Tensor.numel, self.grads))
+        table = sizes.copy()
         for column in columns:
-            if column and column is not self.grads and list(map(_BYTES, column)) != lengths:
+            found = list(map(Tensor.data_ptr, column))
+            unchecked = column and column is not self.grads and (sizes, found) not in self.checked
+            if unchecked and list(map(_BYTES, column)) != list(map(_BYTES, self.grads)):
                 raise ValueError("A parameter no longer has the size of its gradient and optimizer state.")
-            table += map(Tensor.data_ptr, column) if column else [0] * len(lengths)
+            table += found or [0] * len(sizes)
         return table
 
     def to_measure(self) -> list[int]:
@@ -103,3 +108,44 @@ def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[
         for name, column in (columns | ({"average": block.averages} if options.average else {})).items():
             column += [state[name].to_local() if sharded else state[name] for state in block.states]
     return list(blocks.values())
+
+
+class Gatherer:
+    """`gather`, with a short cut for the usual step, on which a group is one block and its tensors have not moved.
+
+    With LoRA, asking each tensor for its properties would otherwise take a third of the step. No tensor is kept.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[torch.dtype, list[tuple[list[int], list[int]]]]] = {}
+
+    def __call__(self, group: Group, states: dict[Tensor, State], options: Options) -> list[Block]:
+        if id(group) in self._known and (block := self._as_before(group, states, options)):
+            return [block]
+        self._known.pop(id(group), None)
+        found = gather(group, states, options)
+        if len(found) == 1 and options.is_adam and not options.use_shadow and found[0].suits_kernels():
+            block = found[0]
+            if len(block.weights) == len(group["params"]) and all(map(is_, block.weights, group["params"])):
+                block.to_update()  # checks the sizes
+                self._known[id(group)] = block.weights[0].dtype, _places(block)
+        return found
+
+    def _as_before(self, group: Group, states: dict[Tensor, State], options: Options) -> Block | None:
+        dtype, places = self._known[id(group)]
+        params, grads = list(group["params"]), list(map(_GRAD, group["params"]))
+        if any(map(is_, grads, repeat(None))) or set(map(_LAYOUT, grads)) != {torch.strided}:
+            return None
+        block = Block(group, states=list(map(states.__getitem__, params)), weights=params, grads=grads, checked=places)
+        try:
+            block.exp_avgs, block.exp_avg_sqs = (list(map(itemgetter(name), block.states)) for name in _MOMENTS)
+            block.averages = list(map(itemgetter("average"), block.states)) if options.average else []
+        except KeyError:
+            return None
+        alike = set(map(_DTYPE, grads)) == {dtype} and len(set(map(itemgetter("step"), block.states))) == 1
+        return block if alike and all(map(Tensor.is_contiguous, params + grads)) and _places(block) == places else None
+
+
+def _places(block: Block) -> list[tuple[list[int], list[int]]]:
+    sizes = list(map(Tensor.numel, block.grads))
+    return [(sizes, list(map(Tensor.data_ptr, column))) for column in block.columns() if column is not block.grads]

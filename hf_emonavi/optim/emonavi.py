@@ -77,6 +77,7 @@ class EmoNavi(torch.optim.Optimizer):
         self.holds_average = False
         self._rates = {"base_lr": 0.0}
         self._warned: set[str] = set()
+        self._gatherer = blocks.Gatherer()
         defaults = {name: getattr(self.options, name) for name in PER_GROUP}
         super().__init__(params, {**defaults, **_rate_keys(self.options.lr), "head": False})
 
@@ -243,7 +244,7 @@ class EmoNavi(torch.optim.Optimizer):
 
     def _gather(self) -> list[Block]:
         self._catch_up()  # a vetoed step changes the tensors' counts
-        return [block for group in self.param_groups for block in blocks.gather(group, self.state, self.options)]
+        return [block for group in self.param_groups for block in self._gatherer(group, self.state, self.options)]
 
     def _observe_nothing(self) -> None:
         gathered = self._gather()
@@ -389,6 +390,10 @@ class EmoNavi(torch.optim.Optimizer):
         ours = ("options", "control", "engine", "observed", "holds_average", "_rates", "_warned")
         self._awaited()
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._gatherer = blocks.Gatherer()
 
 
 def _rate_keys(lr: float | None) -> dict[str, Any]:

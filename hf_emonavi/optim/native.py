@@ -23,7 +23,9 @@ _DIRECTIONS = ("adam", "factor", "sign", "cautious", "soft", "unit soft")
 
 
 def accepts(block: Block, move: Move | None) -> bool:
-    has_rule = move is None or move.options.is_adam or not (move.options.amsgrad or rounding.is_narrow(block.weights[0]))
+    has_rule = (
+        move is None or move.options.is_adam or not (move.options.amsgrad or rounding.is_narrow(block.weights[0]))
+    )
     return AVAILABLE and block.suits_kernels() and block.weights[0].is_cpu and has_rule
 
 
