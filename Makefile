@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+BUILT_FROM := pyproject.toml constraints.txt $(wildcard hf_emonavi/optim/*.[ch])
 
 .PHONY: demo test gpu
 
@@ -21,10 +22,10 @@ gpu: $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.demo: $(BUILT_FROM) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.test: $(BUILT_FROM) | $(BIN)/python
 	DS_BUILD_OPS=0 $(INSTALL) --editable '.[dev,bench,deepspeed]'
 	touch $@

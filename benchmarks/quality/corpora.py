@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ MASK_EVERY = 7  # tokens, near the 15% of BERT's pre-training
 _LAYOUTS = {
     "gsm8k": ("gsm8k/train.jsonl", "gsm8k/test.jsonl", "question", "answer"),
     "e2e": ("e2e/train.csv", "e2e/eval.csv", "mr", "ref"),
+    "e2e-family": ("e2e/train.csv", "e2e/eval.csv", "ref", "mr"),
     "banking77": ("banking77/train.csv", "banking77/test.csv", "text", "category"),
     "banking77-reversed": ("banking77/train.csv", "banking77/test.csv", "category", "text"),
 }
@@ -43,6 +45,8 @@ def read_pairs(folder: Path, name: str) -> tuple[list[Pair], list[Pair]]:
         with (folder / file).open(encoding="utf-8", newline="") as lines:
             records = csv.DictReader(lines) if file.endswith(".csv") else map(json.loads, lines)
             pairs = [(record[source], record[target]) for record in records]
+        if name == "e2e-family":  # yes, no or not said
+            pairs = [(text, "".join(re.findall(r"familyFriendly\[(\w+)", facts))) for text, facts in pairs]
         parts.append(random.Random(0).sample(pairs, len(pairs)))
     return parts[0], parts[1]
 

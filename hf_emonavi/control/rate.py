@@ -23,12 +23,13 @@ STEERING = 0.03  # the most that log c moves in a step
 FIRST_BOLDNESS = 0.3
 BOLDNESS_RANGE = (0.02, 4.0)
 HEAD_BOLDNESS = 0.15
+MANY_CLASSES = 64
 AVERAGE_POWER = 8
 OPENING_STEPS = 5
 TRUSTED_STEPS = 10
 USUAL_SPREADS = 3.0
 USUAL_RATIO = 1.5  # to L
-TRUST_POWER = 4
+TRUST_POWER = 8
 MIN_TRUST = 1e-12
 
 
@@ -51,6 +52,7 @@ class Rate:
     boldness: float = FIRST_BOLDNESS  # c
     head_value: float = 0.0  # η₀ of the output layer
     head_size: float = 0.0  # its G
+    head_share: float = 1.0  # h, which is less for few classes
     trust: float = 1.0  # τ, the weight of this step's gradient and loss
     level: float = 0.0  # L without the batches that were not trusted
     opening: float = 0.0  # the level after the first few steps
@@ -73,12 +75,24 @@ def advance(rate: Rate, before: Signal, after: Signal, loss: float, sums: Sums, 
     return _learn(plan(rate, step), step, loss, trust, sums, passes, options)
 
 
+def for_classes(rate: Rate, classes: int) -> Rate:
+    """With few classes every batch moves every row of the output layer, so a step of one size does much more."""
+    return replace(rate, head_share=math.sqrt(_clip(classes, 1, MANY_CLASSES) / MANY_CLASSES))
+
+
+def _caution(rate: Rate) -> float:
+    return math.sqrt(rate.head_share) if rate.head_size > 0 else 1.0
+
+
 def plan(rate: Rate, step: int) -> Rate:
     """η₀ and the brake for a step, from the steps before it. So a GPU need not wait for the host to work them out."""
     braking = brake.press(rate.brake, rate.tangent, rate.head_size > 0)
     aim = min(1, step / WARMUP_STEPS) * braking.factor * rate.reach
-    value = _polyak(aim * rate.boldness, max(rate.size, MIN_SIZE * rate.peak_size), rate.value)
-    head_value = _polyak(aim * HEAD_BOLDNESS, rate.head_size, rate.head_value) if rate.head_size else value
+    body = rate.boldness * _caution(rate)
+    # The output layer takes its full rate until its logits have grown, or the body would have to make up for them.
+    head = HEAD_BOLDNESS * _clip((WARMUP_STEPS / step) ** 2, rate.head_share, 1)
+    value = _polyak(aim * body, max(rate.size, MIN_SIZE * rate.peak_size), rate.value)
+    head_value = _polyak(aim * head, rate.head_size, rate.head_value) if rate.head_size else value
     braked_steps = rate.braked_steps + 1 - braking.factor
     return replace(rate, value=value, head_value=head_value, trust=1.0, braked_steps=braked_steps, brake=braking)
 
@@ -121,12 +135,12 @@ def steer(rate: Rate, slope: float, options: Options) -> Rate:
     if not (options.steer and options.average and rate.reach > 0):
         return rate
     tangent = rate.tangent + TANGENT_RATE * rate.trust * (slope / rate.reach - rate.tangent)
-    target = TANGENT_TARGET * (1 + 2 * _clip(rate.opening / rate.level - 1, 0, 1))
-    turn = STEERING * rate.trust * rate.brake.factor**2 * _clip(1 - tangent / target, -1, 1)
+    target = TANGENT_TARGET * _caution(rate) * (1 + 2 * _clip(rate.opening / rate.level - 1, 0, 1))
     low, high = BOLDNESS_RANGE
     if rate.head_size > 0:  # while a fresh classifier only guesses, damage to its body does not show in κ
         progress = rate.opening / rate.level
         high = _clip(FIRST_BOLDNESS * progress * progress, FIRST_BOLDNESS, high)
+    turn = STEERING * rate.trust * rate.brake.factor**2 * _clip(1 - tangent / target, -1, 1)
     return replace(rate, tangent=tangent, boldness=_clip(rate.boldness * scalar.exp(turn), low, high))
 
 

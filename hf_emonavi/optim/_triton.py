@@ -1,6 +1,6 @@
-"""The two passes of a step as Triton kernels, each one launch for any number of tensors. `gpu.py` is the only caller.
+"""A step as Triton kernels, each pass one launch for any number of tensors. `gpu.py` is the only caller.
 
-`table` is `Block.to_measure` or `to_update`, and `chunks` has a (row, first element) pair for each program. bfloat16 is handled as
+`table` is `Block.addresses`, and `chunks` has a (row, first element) pair for each program. bfloat16 is handled as
 int16 bits, as in the CPU kernel, so that both round alike.
 """
 
@@ -68,12 +68,8 @@ def judge(totals, known, verdict):
     squares, slope = tl.load(totals + 3), tl.load(totals + 4)
     short, long, quickly, slowly = tl.load(known), tl.load(known + 1), tl.load(known + 2), tl.load(known + 3)
     alpha, min_gain, max_norm = tl.load(known + 4), tl.load(known + 5), tl.load(known + 6)
-    usual, power, min_trust, signed = (
-        tl.load(known + 7),
-        tl.load(known + 8),
-        tl.load(known + 9),
-        tl.load(known + 10) > 0,
-    )
+    usual, power, min_trust = tl.load(known + 7), tl.load(known + 8), tl.load(known + 9)
+    signed = tl.load(known + 10) > 0
 
     finite = (tl.abs(loss) + l1 + squares + tl.abs(slope)) < float("inf")
     sound = finite & (signed | (loss != 0) | (l1 != 0))

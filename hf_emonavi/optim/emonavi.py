@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from hf_emonavi.control import controller, stop
+from hf_emonavi.control import controller, rate, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
-from hf_emonavi.control.rate import Sums
+from hf_emonavi.control.rate import Rate, Sums
 from hf_emonavi.optim import blocks, queued, state, stored, update
 from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.engine import Engine, shard_count
@@ -89,6 +89,12 @@ class EmoNavi(torch.optim.Optimizer):
         if "lr" in param_group and "automatic" not in param_group:
             param_group.update(_rate_keys(param_group["lr"]))
         super().add_param_group(param_group)
+        if param_group["head"] and param_group["params"]:
+            self.set_classes(len(torch.atleast_1d(param_group["params"][-1])))
+
+    def set_classes(self, classes: int) -> None:
+        """The outputs of the layer that is marked as `head`. They are read from the last tensor of its group."""
+        self.control = replace(self.control, rate=rate.for_classes(self.control.rate, classes))
 
     @property
     def control(self) -> Control:
@@ -259,9 +265,9 @@ class EmoNavi(torch.optim.Optimizer):
 
     def _warn_of_trouble(self) -> None:
         if self.control.signed and not self.options.signed_loss:
-            rate = f"a rate of {self.options.fallback_lr:g}" if self.automatic else "the given rate"
+            used = f"a rate of {self.options.fallback_lr:g}" if self.automatic else "the given rate"
             self._warn_once(
-                f"EmoNAVI saw a negative loss, which its rule cannot read. It now uses {rate} and a gain of 1."
+                f"EmoNAVI saw a negative loss, which its rule cannot read. It now uses {used} and a gain of 1."
             )
         if self.control.stalled >= 32:
             self._warn_once("EmoNAVI's gain has been below 0.01 for 32 steps, so learning has stalled. Set min_gain.")
@@ -354,7 +360,8 @@ class EmoNavi(torch.optim.Optimizer):
         self._catch_up()
         self.eval()
         self.state.update({param: state.moments(kept) for param, kept in self.state.items()})
-        self.control, self.observed, self.holds_average, self._rates = Control(), None, False, {"base_lr": 0.0}
+        self.control = Control(rate=Rate(head_share=self.control.rate.head_share))
+        self.observed, self.holds_average, self._rates = None, False, {"base_lr": 0.0}
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()

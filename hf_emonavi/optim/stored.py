@@ -15,7 +15,7 @@ from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 
 KEY = "emonavi"
-FORMAT = 1
+FORMAT = 2
 
 Record = TypeVar("Record", bound=Any)
 
@@ -44,6 +44,8 @@ def load(groups: list[dict[str, Any]]) -> Stored:
             f"This EmoNAVI state has format {saved['format']}, and this release of hf-emonavi reads up to "
             f"format {FORMAT}. Upgrade hf-emonavi."
         )
+    if saved["format"] < 2:  # such a run keeps the head's rate that it had
+        saved["control"]["rate"]["head_share"] = 1.0
     return _rebuild(Stored(Options(), Control(), {}, False), saved)
 
 

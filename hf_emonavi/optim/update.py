@@ -39,7 +39,7 @@ def as_sums(body: float, head: float, squares: float, slope: float) -> Sums:
 
 
 def defer_slopes(blocks: Sequence[Block], options: Options) -> None:
-    """Spare the first pass two of its three tensors. Not on several processes, where it would cost a second collective."""
+    """Spare the first pass two of its three tensors. On several processes that would cost a second collective."""
     if options.is_adam and not options.use_shadow and not engine.shares_sums(options.synchronize):
         for block in blocks:
             block.late_slope = path_name(block, None, options) in ("triton", "native")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_emonavi.control import controller, scalar
+from hf_emonavi.control import controller, rate, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options, build
@@ -39,12 +39,12 @@ class Run:
 
     def numbers(self) -> dict[str, Tensor | float]:
         """Without the counters and the brake's running fit, which grow with time by design."""
-        signal, rate = self.control.signal, self.control.rate
+        signal, found_rate = self.control.signal, self.control.rate
         found: dict[str, Tensor | float] = {"/short": signal.short, "/long": signal.long, **self.weights}
         for name, state in self.states.items():
             found |= {f"{name}/{key}": value for key, value in state.items() if isinstance(value, Tensor)}
         return found | {
-            f"/{name}": getattr(rate, name) for name in ("value", "size", "tangent", "boldness") if self.automatic
+            f"/{name}": getattr(found_rate, name) for name in ("value", "size", "tangent", "boldness") if self.automatic
         }
 
 
@@ -98,7 +98,9 @@ def trace(
         for name, state in states.items():
             prepare(start[name], state, fixed)
             state.update({"average": weights[name]} if fixed.average else {})
-        return Run(weights, states, Control(), fixed.lr is None)
+        outputs = [len(torch.atleast_1d(weight)) for name, weight in weights.items() if name in head]
+        control = Control(rate=rate.for_classes(rate.Rate(), outputs[-1])) if outputs else Control()
+        return Run(weights, states, control, fixed.lr is None)
 
     def update(run: Run, theta: Tensor, step: int) -> Run:
         now: dict[str, Any] = values | ({wrt: theta} if isinstance(wrt, str) else {})

@@ -13,9 +13,9 @@ from hf_emonavi.control.rate import Rate, Sums
 STEADY = Sums(l1=100.0, l2=1.0, slope=0.0)
 
 
-def follow(losses, sums=STEADY, length=10**9, **options):
+def follow(losses, sums=STEADY, length=10**9, classes=100, **options):
     """The record after each step. `sums` may be a function of the step; `length` is that of a pass."""
-    options, state, heard, states = Options(**options), Rate(), signal.Signal(), []
+    options, state, heard, states = Options(**options), rate.for_classes(Rate(), classes), signal.Signal(), []
     for step, loss in enumerate(losses):
         before, heard = heard, signal.advance(heard, loss, options)
         now = sums(step) if callable(sums) else sums
@@ -88,6 +88,15 @@ def test_a_lasting_rise_comes_to_be_trusted():
 def test_the_output_layer_has_a_rate_of_its_own():
     state = follow(noisy(41), replace(STEADY, head_l1=2.0), steer=False)[-1]
     assert state.head_value == pytest.approx(0.15 * 2 / 2)
+
+
+@pytest.mark.parametrize(("classes", "share"), [(1, 1 / 8), (4, 1 / 4), (64, 1), (1000, 1)])
+def test_few_classes_lower_both_rates_and_the_output_layers_only_once_it_has_grown(classes, share):
+    states = follow(noisy(101), replace(STEADY, head_l1=2.0), classes=classes, steer=False)
+    assert states[18].head_value == pytest.approx(0.95 * 0.15 * 2 / 2)
+    assert states[100].head_value == pytest.approx(share * 0.15 * 2 / 2)
+    assert states[100].value == pytest.approx(share**0.5 * 0.3 * 2 / 100)
+    assert follow(noisy(41), classes=classes, steer=False)[-1].value == pytest.approx(0.3 * 2 / 100)  # no head
 
 
 def test_a_classifier_that_only_guesses_is_treated_gently():

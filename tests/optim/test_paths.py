@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi
-from hf_emonavi.optim import fused, gpu, native, update
+from hf_emonavi.optim import blocks, fused, gpu, native, update
 from tests.devices import each_path, on_each_fast_path
 from tests.optim import loop
 from tests.tiny import weights
@@ -114,9 +114,45 @@ def test_the_kernel_is_not_given_a_parameter_that_outgrew_its_state():
     net, optimizer = loop.run(1, torch.float32)
     net[0].bias.data = torch.zeros(10**6)
     net[0].bias.grad = torch.ones(10**6)
-    optimizer.observe(1.0)
     with pytest.raises(ValueError, match="size"):
-        optimizer.step()
+        optimizer.observe(1.0)
+
+
+CHANGES = {
+    "none": lambda param, state: None,
+    "no gradient": lambda param, state: setattr(param, "grad", None),
+    "transposed gradient": lambda param, state: setattr(param, "grad", param.grad.mT),
+    "transposed weight": lambda param, state: setattr(param, "data", param.data.mT),
+    "moved weight": lambda param, state: setattr(param, "data", param.data.clone()),
+    "moved moment": lambda param, state: setattr(state["exp_avg"], "data", state["exp_avg"].clone()),
+    "cast moment": lambda param, state: state.update(exp_avg=state["exp_avg"].double()),
+    "no average": lambda param, state: state.pop("average"),
+    "older": lambda param, state: state.update(step=state["step"] + 3),
+}
+
+
+@given(changes=st.lists(st.sampled_from(list(CHANGES)), min_size=1, max_size=4))
+def test_the_short_cut_to_the_blocks_notices_whatever_changes_between_steps(changes):
+    def trained(gatherer):
+        torch.manual_seed(0)
+        params = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+        with mock.patch.object(blocks, "Gatherer", gatherer):
+            optimizer = EmoNavi(params, lr=0.1)
+        for change in ("none", *changes, "none"):
+            for param in params:
+                param.grad = torch.randn(4, 4)
+            CHANGES[change](params[1], optimizer.state[params[1]])
+            optimizer.observe(1.0)
+            optimizer.step()
+        return params, optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(trained(blocks.Gatherer), trained(lambda: blocks.gather), rtol=0, atol=0)
+
+
+def test_the_short_cut_is_taken_on_ordinary_steps():
+    with mock.patch.object(blocks, "gather", wraps=blocks.gather) as in_full:
+        loop.run(5, torch.float32)
+    assert in_full.call_count == 1
 
 
 @each_path

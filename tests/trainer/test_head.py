@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from hf_emonavi import EmoNavi
 from hf_emonavi.trainer import find_optimizer, head
 from tests import tiny
 
@@ -11,7 +12,7 @@ SMALL = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 1, "num_attenti
 
 
 def names(model):
-    found = head.output_layer(model)
+    found = set(layer.parameters()) if (layer := head.output_layer(model)) else set()
     return sorted(name for name, param in model.named_parameters() if param in found)
 
 
@@ -57,3 +58,14 @@ def test_a_head_that_trains_alone_is_no_special_case(tmp_path):
     made = tiny.trained(tmp_path, net=net, data=tiny.labelled(tiny.rows()))
     assert "head_lr" not in find_optimizer(made).telemetry()
     assert not torch.equal(net.score.weight, tiny.classifier().score.weight)
+
+
+def test_the_rule_knows_the_number_of_classes_under_trainer_in_a_plain_loop_and_in_a_new_stage(tmp_path):
+    model = tiny.classifier()
+    expected = (model.config.num_labels / 64) ** 0.5
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, optim="emonavi"))
+    plain = EmoNavi([{"params": model.base_model.parameters()}, {"params": model.score.parameters(), "head": True}])
+    for optimizer in (trainer.create_optimizer(), plain):
+        assert optimizer.control.rate.head_share == expected
+        optimizer.restart()
+        assert optimizer.control.rate.head_share == expected
