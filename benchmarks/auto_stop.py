@@ -8,15 +8,12 @@ then for three times the steps at which it stopped, on the same held-out rows. F
 
 import argparse
 import itertools
-import json
-import random
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, write_summary
-from hf_emonavi.data.files import read_records
+from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, sample, write_summary
 
 
 @dataclass(frozen=True)
@@ -37,12 +34,8 @@ CASES = {
 def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str, Any]:
     case = CASES[name]
     folder = args.output_dir / name
-    folder.mkdir(parents=True, exist_ok=True)
-    records = [fields for _, fields in read_records(args.data / case.file, is_header=lambda names: True)]
-    data = folder / "rows.jsonl"
-    sample = random.Random(0).sample(records, args.scale * case.rows)
-    data.write_text("".join(json.dumps(fields) + "\n" for fields in sample), encoding="utf-8")
-    flags = ["--model_name_or_path", args.model, "--train_file", str(data), "--seed", str(args.seed)]
+    data = sample(args.data / case.file, args.scale * case.rows, folder)
+    flags = ["--model_name_or_path", args.model, "--train_file", data, "--seed", str(args.seed)]
     flags += [*case.flags, *further]
 
     stopped = run_recipe(case.recipe, folder / "stopped", flags)

@@ -1,4 +1,4 @@
-"""The held-out loss of each member and of the paper's three generations, and of bf16 weights, through the recipes.
+"""The held-out loss of each member and of the paper's three generations, through the recipes.
 
 python -m benchmarks.family [--data ../shared/data] [--model EleutherAI/pythia-14m]
 """
@@ -13,14 +13,13 @@ from pathlib import Path
 
 from accelerate.state import AcceleratorState
 
-from benchmarks.recipe_runs import first_lines
+from benchmarks.recipe_runs import sample
 from hf_emonavi import cli
 from hf_emonavi.registration import NAMES
 
 PAPER = ("--optim_args", "preset=paper")
 RUNS = {
     "emonavi": (),
-    "emonavi, bf16 weights": ("--dtype", "bfloat16"),
     **{name: ("--optim", name) for name in NAMES if name != "emonavi"},
     "emonavi with the shadow": ("--optim_args", "use_shadow=True"),
     "paper: gain alone": PAPER,
@@ -43,20 +42,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/family"), help="finished runs in it are reused")
-    parser.add_argument("--steps", default="100")
+    parser.add_argument("--steps", default="150")
     args = parser.parse_args()
-    flags = ["--model_name_or_path", args.model, "--train_file", str(args.data / "e2e" / "train.csv")]
-    flags += ["--eval_file", first_lines(args.data / "e2e" / "eval.csv", 200, args.output_dir)]
-    flags += ["--prompt_column", "mr", "--response_column", "ref", "--per_device_train_batch_size", "4"]
+    flags = ["--model_name_or_path", args.model, "--train_file", str(args.data / "banking77" / "train.csv")]
+    flags += ["--eval_file", sample(args.data / "banking77" / "test.csv", 400, args.output_dir)]
+    flags += ["--prompt_column", "category", "--response_column", "text", "--per_device_train_batch_size", "4"]
     flags += ["--max_steps", args.steps, "--save_strategy", "no", "--disable_tqdm", "true"]
     print("| | LoRA | Over emonavi | Full | Over emonavi |\n|---|---|---|---|---|")
     first: dict[str, float] = {}
     for number, (name, own) in enumerate(RUNS.items()):
         cells = []
         for recipe in ("lora", "full"):
-            if recipe == "lora" and "--dtype" in own:  # PEFT keeps an adapter in float32
-                cells += ["", ""]
-                continue
             loss = held_out_loss(recipe, args.output_dir / f"{recipe}-{number}", [*flags, *own])
             cells += [f"{loss:.4f}", f"{loss / first.setdefault(recipe, loss):.3f}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -5,6 +5,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_emonavi import cli
+from hf_emonavi.data.files import read_records
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 
@@ -28,6 +30,15 @@ def first_lines(source: Path, count: int | None, folder: Path) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as file:
         path.write_bytes(b"".join(itertools.islice(file, count and count + (source.suffix == ".csv"))))
+    return str(path)
+
+
+def sample(source: Path, count: int, folder: Path) -> str:
+    """The same random rows on every call, as a file in `folder`."""
+    records = [fields for _, fields in read_records(source, is_header=lambda names: True)]
+    path = folder / source.parent.name / f"{source.stem}.jsonl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in random.Random(0).sample(records, count)), "utf-8")
     return str(path)
 
 

@@ -97,7 +97,7 @@ def steer(control: Control, slope: float, options: Options) -> Control:
     """The end of a step that had a loss. No update needs its own slope, so that can be summed as the weights move."""
     if control.signed or not math.isfinite(slope):
         return control
-    return replace(control, rate=rate.steer(control.rate, slope, options))
+    return replace(control, rate=rate.steer(control.rate, control.signal.count, slope, options))
 
 
 def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:

@@ -70,6 +70,10 @@ class Member:
     elementwise: tuple[str, ...] = ()
     defaults: dict[str, Any] = field(default_factory=dict)  # under either preset
 
+    @property
+    def small(self) -> bool:
+        return self.defaults.items() >= _SMALL.items()
+
 
 _ADAM = ("exp_avg", "exp_avg_sq")
 _SMALL = {"average": False}  # a member that is chosen for its memory keeps no copy of the weights unasked

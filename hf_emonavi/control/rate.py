@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from hf_emonavi.control import brake, scalar
 from hf_emonavi.control.brake import Brake
+from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.signal import LONG_RATE, Signal
 
@@ -21,6 +22,7 @@ TANGENT_RATE = 0.1
 TANGENT_TARGET = 0.02  # before any progress; it triples as the loss halves
 STEERING = 0.03  # the most that log c moves in a step
 FIRST_BOLDNESS = 0.3
+FADING_BOLDNESS = 0.9
 BOLDNESS_RANGE = (0.02, 4.0)
 HEAD_BOLDNESS = 0.15
 MANY_CLASSES = 64
@@ -130,16 +132,19 @@ def _learn(rate: Rate, step: int, loss: float, trust: float, sums: Sums, passes:
     )
 
 
-def steer(rate: Rate, slope: float, options: Options) -> Rate:
+def steer(rate: Rate, step: int, slope: float, options: Options) -> Rate:
     """κ and c, after a step's update. Under the brake steps are short on purpose, so c must not make up for it."""
-    if not (options.steer and options.average and rate.reach > 0):
+    if not (options.steer and rate.reach > 0):
         return rate
-    tangent = rate.tangent + TANGENT_RATE * rate.trust * (slope / rate.reach - rate.tangent)
-    target = TANGENT_TARGET * _caution(rate) * (1 + 2 * _clip(rate.opening / rate.level - 1, 0, 1))
     low, high = BOLDNESS_RANGE
+    progress = rate.opening / rate.level
     if rate.head_size > 0:  # while a fresh classifier only guesses, damage to its body does not show in κ
-        progress = rate.opening / rate.level
         high = _clip(FIRST_BOLDNESS * progress * progress, FIRST_BOLDNESS, high)
+    if not options.average:  # so no κ, and nothing but shorter steps can take the noise out of the weights
+        fading = FADING_BOLDNESS * math.sqrt(WARMUP_STEPS / max(step, WARMUP_STEPS))
+        return replace(rate, boldness=_clip(fading, low, high)) if MEMBERS[options.member].small else rate
+    tangent = rate.tangent + TANGENT_RATE * rate.trust * (slope / rate.reach - rate.tangent)
+    target = TANGENT_TARGET * _caution(rate) * (1 + 2 * _clip(progress - 1, 0, 1))
     turn = STEERING * rate.trust * rate.brake.factor**2 * _clip(1 - tangent / target, -1, 1)
     return replace(rate, tangent=tangent, boldness=_clip(rate.boldness * scalar.exp(turn), low, high))
 

@@ -19,7 +19,8 @@ def follow(losses, sums=STEADY, length=10**9, classes=100, **options):
     for step, loss in enumerate(losses):
         before, heard = heard, signal.advance(heard, loss, options)
         now = sums(step) if callable(sums) else sums
-        state = rate.steer(rate.advance(state, before, heard, loss, now, step // length, options), now.slope, options)
+        state = rate.advance(state, before, heard, loss, now, step // length, options)
+        state = rate.steer(state, step + 1, now.slope, options)
         states.append(state)
     return states
 
@@ -59,6 +60,16 @@ def test_the_tangent_steers_the_boldness_to_its_bounds(slope, boldness):
     assert follow(noisy(200), replace(STEADY, slope=slope))[-1].boldness == boldness
     for off in ({"steer": False}, {"average": False}):
         assert follow(noisy(200), replace(STEADY, slope=slope), **off)[-1].boldness == 0.3
+
+
+def test_a_low_memory_member_has_no_tangent_so_its_boldness_fades_with_time():
+    def boldness(sums=STEADY, **options):
+        states = follow(noisy(2000), sums, member="lynx", average=False, **options)
+        return [states[at].boldness for at in (9, 79, 1999)]
+
+    assert boldness() == pytest.approx([0.9, 0.45, 0.09])
+    assert boldness(steer=False) == [0.3] * 3
+    assert boldness(replace(STEADY, head_l1=2.0)) == pytest.approx([0.3, 0.3, 0.09], rel=0.1)  # a guessing classifier
 
 
 @pytest.mark.parametrize(("opening", "target"), [(2.0, 0.02), (3.0, 0.04), (9.0, 0.06)])
