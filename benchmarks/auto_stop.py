@@ -19,15 +19,17 @@ from benchmarks.recipe_runs import add_run_flags, pool, run_recipe, sample, writ
 @dataclass(frozen=True)
 class Case:
     recipe: str
+    model: str
     file: str
     rows: int
     flags: tuple[str, ...]
 
 
+PYTHIA, MINILM = "EleutherAI/pythia-14m", "sentence-transformers/paraphrase-MiniLM-L3-v2"
 CASES = {
-    "full-banking77-text": Case("full", "banking77/train.csv", 300, ("--text_column", "text")),
-    "lora-e2e": Case("lora", "e2e/train.csv", 300, ("--prompt_column", "mr", "--response_column", "ref")),
-    "full-gsm8k-questions": Case("full", "gsm8k/train.jsonl", 150, ("--text_column", "question")),
+    "lora-e2e": Case("lora", PYTHIA, "e2e/train.csv", 300, ("--prompt_column", "mr", "--response_column", "ref")),
+    "full-gsm8k-questions": Case("full", PYTHIA, "gsm8k/train.jsonl", 200, ("--text_column", "question")),
+    "full-banking77": Case("full", MINILM, "banking77/train.csv", 500, ()),
 }
 
 
@@ -35,7 +37,7 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
     case = CASES[name]
     folder = args.output_dir / name
     data = sample(args.data / case.file, args.scale * case.rows, folder)
-    flags = ["--model_name_or_path", args.model, "--train_file", data, "--seed", str(args.seed)]
+    flags = ["--model_name_or_path", case.model, "--train_file", data, "--seed", str(args.seed)]
     flags += [*case.flags, *further]
 
     stopped = run_recipe(case.recipe, folder / "stopped", flags)
@@ -68,7 +70,6 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--scale", type=int, default=1, help="take this many times each case's rows")
     add_run_flags(parser, "auto_stop")

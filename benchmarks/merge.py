@@ -12,10 +12,7 @@ from typing import Any
 from benchmarks.recipe_runs import add_run_flags, first_lines, pool, run_recipe, write_summary
 from hf_emonavi import cli
 
-HALVES = {
-    "a": ["--shard", "1/2"],
-    "b": ["--shard", "2/2", "--per_device_train_batch_size", "8", "--learning_rate", "1e-3"],
-}
+HALVES = {"a": ["--shard", "1/2"], "b": ["--shard", "2/2", "--learning_rate", "1e-3"]}
 
 
 def main() -> None:
@@ -24,14 +21,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--rows", type=int, help="use only the first rows of train.jsonl")
     parser.add_argument("--held_out", type=int, help="use only the first rows of test.jsonl")
+    parser.add_argument("--batch", type=int, default=4, help="rows per step; the second half takes twice as many")
     add_run_flags(parser, "merge")
     args, further = parser.parse_known_args()
-    common = ["--model_name_or_path", args.model, "--per_device_train_batch_size", "4", *further]
+    common = ["--model_name_or_path", args.model, *further]
     common += ["--train_file", first_lines(args.data / "train.jsonl", args.rows, args.output_dir)]
     common += ["--eval_file", first_lines(args.data / "test.jsonl", args.held_out, args.output_dir)]
 
     def run(name: str, *flags: str, seed: int = 0) -> dict[str, Any]:
-        return run_recipe("lora", args.output_dir / name, [*common, "--seed", str(args.seed + seed), *flags])
+        batch = ["--per_device_train_batch_size", str(args.batch * (2 if "2/2" in flags else 1))]
+        return run_recipe("lora", args.output_dir / name, [*common, *batch, "--seed", str(args.seed + seed), *flags])
 
     def curve(result: dict[str, Any]) -> list[float]:
         return [entry["eval_loss"] for entry in result["history"] if "eval_loss" in entry]
