@@ -352,7 +352,7 @@ class EmoNavi(torch.optim.Optimizer):
         if averaged != self.holds_average and self.options.average:
             with self.engine.editing():
                 for param, kept in self.state.items():
-                    state.swap_average(param, kept)
+                    state.swap(param, kept, "average")
             self.holds_average = averaged
 
     def restart(self) -> None:

@@ -76,14 +76,12 @@ def prepare(param: Tensor, state: State, options: Options) -> None:
         state.setdefault("shadow_generation", -1)
 
 
-def swap_average(param: Tensor, state: State) -> None:
-    """The parameter and its average trade places, so `state["average"]` holds the live weights until the next swap."""
-    if "average" in state:
+def swap(param: Tensor, state: State, key: str) -> None:
+    """The parameter and one of its buffers trade places, so `state[key]` holds the weights until the next swap."""
+    if key in state:
         # In pieces, since under ZeRO one tensor is this process's whole share of the model.
         pieces = 1 + local(param).numel() // SWAP_SIZE
-        for weight, other in zip(
-            *(torch.atleast_1d(local(t)).chunk(pieces) for t in (param, state["average"])), strict=True
-        ):
+        for weight, other in zip(*(torch.atleast_1d(local(t)).chunk(pieces) for t in (param, state[key])), strict=True):
             held = weight.clone()
             weight.copy_(other)
             other.copy_(held)

@@ -69,9 +69,11 @@ class ShortRun:
             named |= {name: piece.view_as(w) for (name, w), piece in zip(originals.items(), pieces, strict=True)}
         # The fused kernels of attention carry no tangent.
         plain = sdpa_kernel(SDPBackend.MATH)
-        with plain, losses.supervised_logits_only(self.model.get_output_embeddings(), labels):
+        scorer = losses.Scorer(self.model.get_output_embeddings())
+        with plain, scorer.sparing(labels):
             logits = torch.func.functional_call(self.model, named, kwargs=batch).logits
-        return losses.row_losses(logits, labels).sum(), int((labels != losses.IGNORED).sum())
+        sums, counts = scorer.row_scores(logits, labels)
+        return sums[:, 0].sum(), int(counts.sum())
 
     def loss_of(self, weights: Weights, step: int) -> Tensor:
         epoch, number = divmod(step, self.epoch_steps)

@@ -1,7 +1,6 @@
 """The Trainer of the recipes: a token-weighted loss, checkpoints that are whole or ignored, and a clean stop."""
 
 import contextlib
-import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from hf_emonavi import EmoNaviTrainer
 from hf_emonavi.data.batches import Collator, split_batch
 from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import checkpoints, losses, moments
+from hf_emonavi.recipes import checkpoints, chunks, losses, moments
 from hf_emonavi.recipes.checkpoints import Checkpoint
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.ranks import on_first
@@ -62,30 +61,39 @@ class RecipeTrainer(Trainer):
             eval_dataset=schedule.watched,
             processing_class=job.base.tokenizer,
             data_collator=Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels)),
-            compute_loss_func=functools.partial(losses.share_of_step, smoothing=args.label_smoothing_factor),
+            compute_loss_func=lambda *given, **named: self._scorer.share_of_step(*given, **named),
             compute_metrics=losses.mean_scores,
         )
         self._loss_shifts_labels = False  # Trainer is to count every label: a row's first token never has one.
         self._schedule, self._record, self._start, self._moments = schedule, record, start, job.stage.moments
         self._folder = Path(args.output_dir)
-        self._head = None if args.torch_compile else model.get_output_embeddings()
+        head = None if args.torch_compile or job.corpus.labels else model.get_output_embeddings()
+        # Those engines gather the output layer, and reduce its gradient, around one call of it.
+        chunkable = hasattr(head, "out_features") and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        with self.accelerator.autocast():
+            in_chunks = chunkable and chunks.has_plain_logits(model, head)
+        self._scorer = losses.Scorer(head, in_chunks, args.label_smoothing_factor)
         alone_on_cpu = args.device.type == "cpu" and args.world_size == 1 and not self.is_deepspeed_enabled
         self._splits = alone_on_cpu and not args.torch_compile and model.num_parameters() >= SMALLEST_SPLIT_MODEL
+        by_age = self.is_deepspeed_enabled and moments.exist(self._moments)
+        self._by_age = start.marker.get("by_age", False) if start else by_age
         self.first_step = self._saved_step = start.step if start else 0
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        if new and self._by_age:
+            moments.group_by_age(self, self._moments)
+        return optimizer
 
     def train_until_stopped(self, request: StopRequest, begin: Callable[[], None]) -> dict[str, float]:
         """Train, and return Trainer's metrics. Raises `Interrupted` once a requested stop is saved.
 
         The first process calls `begin` when the engine has accepted its settings, before anything is written.
         """
-
-        def on_train_begin() -> None:
-            on_first(begin)
-            if self._moments and self._start is None:
-                moments.restore(self, self._moments)
-
-        self._flow = _Flow(request, on_train_begin, self._start, self._folder, len(self._schedule.watched))
+        self._flow = _Flow(request, lambda: on_first(begin), self._start, self._folder, len(self._schedule.watched))
         self.add_callback(self._flow)
+        if self._moments and self._start is None:
+            self.add_callback(moments.Restoring(self, self._moments))
         try:
             return dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
         except ValueError as error:
@@ -116,7 +124,7 @@ class RecipeTrainer(Trainer):
         return torch.stack([step(model, part, num_items_in_batch) for part in parts]).sum()
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with losses.supervised_logits_only(self._head, inputs["labels"]):
+        with self._scorer.sparing(inputs["labels"]):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -128,8 +136,8 @@ class RecipeTrainer(Trainer):
         """Sums and counts by row. Trainer's mean of batch means would depend on the batch size."""
         inputs = self._prepare_inputs(inputs)
         labels = inputs.pop("labels")
-        with torch.no_grad(), self.compute_loss_context_manager(), losses.supervised_logits_only(self._head, labels):
-            return None, *losses.row_scores(model(**inputs).logits, labels)
+        with torch.no_grad(), self.compute_loss_context_manager(), self._scorer.sparing(labels):
+            return None, *self._scorer.row_scores(model(**inputs).logits, labels)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step
@@ -139,7 +147,7 @@ class RecipeTrainer(Trainer):
         with writing(path), own_tensor_names(self.model):
             on_first(lambda: checkpoints.remove(path))
             super()._save_checkpoint(*args, **kwargs)
-            progress = {"step": step, "watched": len(self._schedule.watched)}
+            progress = {"step": step, "watched": len(self._schedule.watched), "by_age": self._by_age}
             on_first(lambda: checkpoints.seal(path, self._record | progress))
         self._saved_step = step
         best = self.state.best_model_checkpoint

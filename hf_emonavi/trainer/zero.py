@@ -12,7 +12,7 @@ import torch
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.engine import Engine, world_size
-from hf_emonavi.optim.state import prepare
+from hf_emonavi.optim.state import State, moments, prepare, swap
 
 SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 
@@ -74,6 +74,44 @@ class ZeroEngine(Engine):
                 grads=[grad.reshape(-1) for grad in held],
                 averages=list(state["average"][: sum(sizes)].split(sizes)) if "average" in state else [],
             )
+
+    def moments(self) -> Iterator[tuple[torch.Tensor, str, Any]]:
+        """Each parameter with each entry of its moments, whole. All processes must go through them."""
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        for piece, params in self._members():
+            for key, value in moments(self.optimizer.state[piece]).items():
+                with self._exposed(piece, key):
+                    for param in params:
+                        yield param, key, safe_get_full_fp32_param(param).clone() if torch.is_tensor(value) else value
+
+    def seed(self, given: dict[torch.Tensor, State]) -> None:
+        """Set moments. A slice counts its steps as one, so its parameters must be of one age."""
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        for piece, params in self._members():
+            state = self.optimizer.state[piece]
+            prepare(piece, state, self.optimizer.options)
+            if params[0] in given:
+                state["step"] = given[params[0]]["step"]
+                for key in sorted((state.keys() & given[params[0]].keys()) - {"step"}):
+                    with self._exposed(piece, key):
+                        for param in params:
+                            safe_set_full_fp32_param(param, given[param][key].to(piece))
+
+    def _members(self) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
+        return zip(self.pieces, self.zero.fp16_groups if self.stage3 else self.zero.bit16_groups, strict=True)
+
+    @contextlib.contextmanager
+    def _exposed(self, piece: torch.Tensor, key: str) -> Iterator[None]:
+        """A buffer in the slice's place, where DeepSpeed's accessors reach it even before the first step."""
+        state = self.optimizer.state[piece]
+        buffers = state if torch.is_tensor(state[key]) else {}
+        swap(piece.detach(), buffers, key)
+        try:
+            yield
+        finally:
+            swap(piece.detach(), buffers, key)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:

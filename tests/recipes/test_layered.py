@@ -187,9 +187,21 @@ def test_stages_on_two_processes(recipes, tasks, engine):
     argv = recipes.command(**flags(recipes, stages, max_steps=2), use_cpu=None, bf16=False)
     assert launch.launch(engine, forks.command, argv) == [0] * launch.WORLD, (recipes.root / "run.log0").read_text()
     assert_stages_load_by_themselves(recipes.root / "run", stages)
-    said = "moments start afresh" if engine == "zero3" else "9 tensors keep their moments"
-    assert said in (recipes.root / "run.log0").read_text()
+    assert "9 tensors keep their moments" in (recipes.root / "run.log0").read_text()
     assert f"| Processes | {launch.WORLD} |" in (recipes.root / "run/all/README.md").read_text()
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("engine", launch.ENGINES[-2:])
+def test_unfreezing_under_zero_carries_the_moments_as_one_process_does(recipes, tasks, engine):
+    stages = [{"name": "top", "blocks": "top 1"}, {"name": "all"}]
+    given = flags(recipes, stages, method="full", max_steps=2, **tasks["a"])
+    alone = recipes(**given | {"out": "alone"}, per_device_train_batch_size=8)
+    argv = recipes.command(**given, use_cpu=None, bf16=False, per_device_train_batch_size=8 // launch.WORLD)
+    assert launch.launch(engine, forks.command, argv) == [0] * launch.WORLD, (recipes.root / "run.log0").read_text()
+    ours, expected = (torch.load(run / "all" / moments.FILE)["tensors"] for run in (recipes.root / "run", alone))
+    assert {state["step"] for state in ours.values()} == {2, 4}
+    torch.testing.assert_close(ours, expected, rtol=1e-2, atol=1e-6)
 
 
 def test_the_shipped_script_runs_the_shipped_yaml(recipes, tmp_path, monkeypatch):

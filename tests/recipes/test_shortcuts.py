@@ -5,14 +5,16 @@ import torch
 from transformers import AutoModelForCausalLM, DefaultFlowCallback, Gemma2Config, LlamaForCausalLM
 
 from hf_emonavi.data.batches import Collator
-from hf_emonavi.recipes import trainer
+from hf_emonavi.recipes import chunks, trainer
 from hf_emonavi.recipes.job import Stage, prepare
-from tests.recipes import tiny
+from tests.recipes import stock, tiny
 from tests.recipes.test_training import history
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])  # Gemma 2 caps its logits after the output layer.
-def test_loss_and_gradients_equal_the_models_own_on_the_padded_batch(recipes, tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize("most_logits", [10**9, 1000])
+def test_loss_and_gradients_equal_the_models_own_on_the_padded_batch(recipes, tmp_path, monkeypatch, most_logits, kind):
+    monkeypatch.setitem(chunks.MOST_LOGITS, "cpu", most_logits)
     folder = tiny.save_model(tmp_path / "model")
     if kind == "gemma2":
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 400}
@@ -35,6 +37,22 @@ def test_loss_and_gradients_equal_the_models_own_on_the_padded_batch(recipes, tm
     assert history(run, "loss") == pytest.approx([expected.item()], abs=1e-5)
     assert history(run, "emo/ema_short") == pytest.approx([expected.item()], abs=1e-5)
     torch.testing.assert_close(gradients, {name: param.grad for name, param in model.named_parameters()})
+    assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, data), abs=1e-5)
+
+
+@pytest.mark.parametrize("flags", [{"label_smoothing_factor": 0.2}, {"gradient_checkpointing": True, "bf16": True}])
+def test_no_more_logits_than_a_chunk_exist_at_once_and_the_run_is_the_same(recipes, rows, monkeypatch, flags):
+    flags = {**flags, "eval_file": rows, "max_steps": 3, "logging_steps": 1}
+    whole = recipes("lora", "whole", **flags)
+    sizes, cross_entropy = [], torch.nn.functional.cross_entropy
+    monkeypatch.setitem(chunks.MOST_LOGITS, "cpu", 2000)
+    monkeypatch.setattr(
+        torch.nn.functional, "cross_entropy", lambda x, *a, **k: sizes.append(x.numel()) or cross_entropy(x, *a, **k)
+    )
+    chunked = recipes("lora", "chunked", **flags)
+    assert 1000 < max(sizes) <= 2000
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert history(chunked, key) == pytest.approx(history(whole, key), rel=1e-2 if "bf16" in flags else 1e-5)
 
 
 def test_no_padding_and_no_unsupervised_logit_is_computed(recipes, tmp_path, monkeypatch):
