@@ -13,7 +13,8 @@ from pathlib import Path
 from hf_emonavi.recipes import probe
 from hf_emonavi.recipes.options import parse
 
-RATES = {"too low": "lr=1e-4", "too high": "lr=3e-2", "automatic": "lr=auto"}
+# With the steps of each. κ has something to track only after the warm-up.
+RATES = {"low": ("lr=1e-4", "16"), "high": ("lr=3e-2", "16"), "automatic": ("lr=auto", "48")}
 HELD_OUT_ROWS = 16
 
 
@@ -21,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", default="16")
+    parser.add_argument("--rates", nargs="+", choices=RATES, default=list(RATES))
     args = parser.parse_args()
     flags = ["--model_name_or_path", args.model, "--train_file", str(args.data / "e2e" / "train.csv")]
     flags += ["--prompt_column", "mr", "--response_column", "ref", "--per_device_train_batch_size", "2"]
@@ -37,8 +38,9 @@ def main() -> None:
         "κ's correlation",
     ]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for name, rate in RATES.items():
-        run, options = probe.set_up(parse("lora", [*flags, "--max_steps", args.steps, "--optim_args", rate]))
+    for name in args.rates:
+        rate, steps = RATES[name]
+        run, options = probe.set_up(parse("lora", [*flags, "--max_steps", steps, "--optim_args", rate]))
         held_out = run.job.corpus.held_out.shuffle(seed=0).select(range(HELD_OUT_ROWS))
         run.job = dataclasses.replace(run.job, corpus=dataclasses.replace(run.job.corpus, held_out=held_out))
         start = time.process_time()

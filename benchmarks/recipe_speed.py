@@ -2,7 +2,7 @@
 
     python -m benchmarks.recipe_speed --data FOLDER
 
-FOLDER holds GSM8K's train.jsonl. Each line of the table runs in its own process, on the same rows in
+FOLDER holds GSM8K's train.jsonl and test.jsonl. Each line of the table runs in its own process, on the same rows in
 fp32, with LoRA of rank 16 on all linear layers, 8 rows per step and no gradient checkpointing. With OMP_NUM_THREADS=1
 on a CPU it counts processor time, so that other work on the machine matters little.
 """
@@ -12,6 +12,7 @@ import contextlib
 import json
 import multiprocessing
 import resource
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,40 +20,50 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, DefaultFlowCallback
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import losses, trainer
+from hf_emonavi.recipes import chunks, losses, trainer
 
 BATCH = 8
+HELD_OUT_ROWS = 16
 TRL = {
     "TRL at its defaults": {},
     "TRL with padding_free": {"padding_free": True, "max_length": None},
     "TRL with rows grouped by length": {"train_sampling_strategy": "group_by_length"},
 }
-OURS = ["The recipe, with neither technique", "+ logits for supervised tokens only", "+ rows of like length together"]
+OURS = [
+    "The recipe, with no technique",
+    "+ logits for supervised tokens only",
+    "+ logits in chunks",
+    "+ rows of like length together",
+]
 
 
 def run_trl(model: str, rows: list[dict[str, str]], folder: str, settings: dict[str, Any]) -> None:
     from datasets import Dataset
-    from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
     shared = {"bf16": False, "gradient_checkpointing": False, "per_device_train_batch_size": BATCH}
-    SFTTrainer(
+    made = SFTTrainer(
         AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
         SFTConfig(folder, num_train_epochs=1, save_strategy="no", **shared, **settings),
         train_dataset=Dataset.from_list(
             [{"prompt": row["question"] + "\n", "completion": row["answer"]} for row in rows]
         ),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
-    ).train()
+    )
+    made.train()
+    made.save_model(f"{folder}/run")
 
 
 def run_ours(model: str, rows: list[dict[str, str]], folder: str, techniques: int) -> None:
     if techniques < 1:
-        losses.supervised_logits_only = lambda *_: contextlib.nullcontext()
+        losses.Scorer.sparing = lambda *_: contextlib.nullcontext()
     if techniques < 2:
+        chunks.has_plain_logits = lambda *_: False
+    if techniques < 3:
         trainer.SMALLEST_SPLIT_MODEL = float("inf")
     for name, part in (("train", rows), ("held", rows[:1])):
         Path(folder, f"{name}.json").write_text(json.dumps(part), encoding="utf-8")
@@ -70,8 +81,22 @@ def run_ours(model: str, rows: list[dict[str, str]], folder: str, techniques: in
         raise SystemExit(1)
 
 
-def measure(name: str, model: str, rows: list[dict[str, str]]) -> tuple[float, float]:
-    """Seconds per step, and the peak memory in GB."""
+@torch.no_grad()
+def held_out_loss(model: str, folder: str, rows: list[dict[str, str]]) -> float:
+    """Of the saved adapter, on the answers and their closing token."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), folder)
+    total = count = 0
+    for row in rows:
+        prompt, answer = tokenizer([row["question"] + "\n", row["answer"] + tokenizer.eos_token])["input_ids"]
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        total += len(answer) * trained(torch.tensor([prompt + answer]), labels=labels).loss.item()
+        count += len(answer)
+    return total / count
+
+
+def measure(name: str, model: str, rows: list[dict[str, str]], held_out: list[dict[str, str]]) -> tuple[float, ...]:
+    """Seconds per step, the peak memory in GB, and the held-out loss."""
     ends: list[float] = []
     clock = time.process_time if torch.get_num_threads() == 1 and not torch.cuda.is_available() else time.perf_counter
     stock = DefaultFlowCallback.on_step_end
@@ -89,9 +114,9 @@ def measure(name: str, model: str, rows: list[dict[str, str]]) -> tuple[float, f
             run_trl(model, rows, folder, TRL[name])
         else:
             run_ours(model, rows, folder, OURS.index(name))
-    resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-    return (ends[-1] - ends[0]) / (len(ends) - 1), peak / 1e9
+        resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+        return (ends[-1] - ends[0]) / (len(ends) - 1), peak / 1e9, held_out_loss(model, f"{folder}/run", held_out)
 
 
 def main() -> None:
@@ -100,18 +125,24 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
-    rows = [json.loads(line) for line in (args.data / "train.jsonl").read_bytes().splitlines()[: BATCH * args.steps]]
+    rows, held_out = (
+        [json.loads(line) for line in (args.data / name).read_bytes().splitlines()[:count]]
+        for name, count in (("train.jsonl", BATCH * args.steps), ("test.jsonl", HELD_OUT_ROWS))
+    )
     answers = AutoTokenizer.from_pretrained(args.model)([row["answer"] for row in rows], add_special_tokens=False)
     per_step = sum(len(ids) + 1 for ids in answers["input_ids"]) / args.steps
 
     results = {}
     for name in (*TRL, *OURS):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = process.submit(measure, name, args.model, rows).result()
+            results[name] = process.submit(measure, name, args.model, rows, held_out).result()
+        print(name, results[name], file=sys.stderr)
     baseline = results[next(iter(TRL))][0]
-    print("| | Supervised tokens per second | Over TRL's defaults | Peak memory |\n|---|---|---|---|")
-    for name, (seconds, peak) in results.items():
-        print(f"| {name} | {per_step / seconds:.0f} | {baseline / seconds:.2f} | {peak:.1f} GB |")
+    print(
+        "| | Supervised tokens per second | Over TRL's defaults | Peak memory | Held-out loss |\n|---|---|---|---|---|"
+    )
+    for name, (seconds, peak, loss) in results.items():
+        print(f"| {name} | {per_step / seconds:.0f} | {baseline / seconds:.2f} | {peak:.1f} GB | {loss:.4f} |")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW in float32, on SmolLM2-135M's shapes.
 
-python -m benchmarks.step [--device cuda] [--peers | --family]
+python -m benchmarks.step [--device cuda] [--model 1B] [--peers | --family]
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -16,12 +17,32 @@ import torch
 
 from hf_emonavi.optim import CLASSES, EmoNavi
 
-VOCAB, HIDDEN, KEY_VALUE, MLP, BLOCKS, RANK = 49152, 576, 192, 1536, 30, 16
-LINEAR = [(HIDDEN, HIDDEN)] * 2 + [(KEY_VALUE, HIDDEN)] * 2 + [(MLP, HIDDEN)] * 2 + [(HIDDEN, MLP)]
-LORA = [shape for rows, columns in LINEAR * BLOCKS for shape in ((RANK, columns), (rows, RANK))]
-FULL = [(VOCAB, HIDDEN), *[*LINEAR, (HIDDEN,), (HIDDEN,)] * BLOCKS, (HIDDEN,)]
-CASES = {"LoRA r=16": (LORA, torch.float32), "Full, fp32": (FULL, torch.float32), "Full, bf16": (FULL, torch.bfloat16)}
-TENSORS_MOVED = 12  # by our step: 3 read to measure, then 5 read and 4 written
+# SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B: vocabulary, embedding matrices, hidden, key, MLP and blocks.
+MODELS = {
+    "135M": (49152, 1, 576, 192, 1536, 30),
+    "1B": (128256, 1, 2048, 512, 8192, 16),
+    "8B": (128256, 2, 4096, 1024, 14336, 32),
+}
+RANK = 16
+TENSORS_MOVED = 10  # by our step: 1 read to measure, then 5 read and 4 written
+BYTES_NEEDED = 40  # per parameter: the source of the gradients, the baseline and us
+
+Shapes = list[tuple[int, ...]]
+
+
+def shapes_of(model: str, memory: float = math.inf) -> tuple[Shapes, Shapes]:
+    """Those of LoRA and of the whole model. If that does not fit in `memory`, it is as many blocks as do."""
+    vocabulary, embeddings, hidden, key, mlp, blocks = MODELS[model]
+    linear = [(hidden, hidden)] * 2 + [(key, hidden)] * 2 + [(mlp, hidden)] * 2 + [(hidden, mlp)]
+    lora: Shapes = [shape for rows, columns in linear * blocks for shape in ((RANK, columns), (rows, RANK))]
+    block: Shapes = [*linear, (hidden,), (hidden,)]
+    full = [*[(vocabulary, hidden)] * embeddings, *block * blocks, (hidden,)]
+    if BYTES_NEEDED * sum(map(math.prod, full)) > memory:
+        full = block * max(1, int(memory / BYTES_NEEDED / sum(map(math.prod, block))))
+    return lora, full
+
+
+LORA, FULL = shapes_of("135M")
 
 Step = Callable[[], object]
 Maker = Callable[[list[torch.Tensor]], Step]
@@ -81,15 +102,16 @@ def timer(make: Maker, grads: list[torch.Tensor], dtype: torch.dtype) -> Callabl
     return timed
 
 
-def bandwidth(device: str) -> float:
-    """Bytes per second, read plus written, of an in-place addition of two large tensors."""
+def streamer(device: str) -> Callable[[], float]:
+    """Measures the bytes per second, read plus written, of an in-place addition of two large tensors."""
     one, other = torch.ones(2, 2**27, device=device)
-    return 3 * one.nbytes / min(seconds(lambda: one.add_(other), device) for _ in range(7))
+    return lambda: 3 * one.nbytes / min(seconds(lambda: one.add_(other), device) for _ in range(7))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--model", default="135M", choices=MODELS, help="whose shapes to use")
     parser.add_argument("--rounds", type=int, default=21, help="for EmoNavi; the slower optimizers get a quarter")
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     parser.add_argument("--family", action="store_true", help="time the nine members instead")
@@ -101,11 +123,16 @@ def main() -> None:
         f'EmoNavi, `path="{other}"`': functools.partial(emonavi, path=other),
     }
     makers |= peers() if args.peers else {}
-    cases = dict(CASES)
+    lora, full = shapes_of(args.model, 0.9 * torch.cuda.mem_get_info()[0] if args.device == "cuda" else math.inf)
+    cases = {
+        "LoRA r=16": (lora, torch.float32),
+        "Full, fp32": (full, torch.float32),
+        "Full, bf16": (full, torch.bfloat16),
+    }
     if args.family:
         makers = {cls.__name__: functools.partial(emonavi, cls=cls) for cls in CLASSES.values()}
         del cases["Full, bf16"]
-    peak = bandwidth(args.device)
+    stream, peaks = streamer(args.device), []
     rows: dict[str, list[str]] = {name: [] for name in (*makers, "Baseline, ms", "EmoNavi's share of the bandwidth")}
     for shapes, dtype in cases.values():
         grads = [torch.randn(shape, device=args.device) * 0.01 for shape in shapes]
@@ -117,12 +144,15 @@ def main() -> None:
             if name == "EmoNavi":
                 theirs, ours = map(statistics.median, zip(*pairs, strict=True))
                 moved = TENSORS_MOVED * dtype.itemsize * sum(grad.numel() for grad in grads)
+                peaks.append(stream())
                 rows["Baseline, ms"].append(f"{theirs * 1e3:.1f}")
-                rows["EmoNavi's share of the bandwidth"].append(f"{moved / ours / peak:.0%}")
+                rows["EmoNavi's share of the bandwidth"].append(f"{moved / ours / peaks[-1]:.0%}")
             del timed
+        del baseline, grads
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     path = EmoNavi([torch.ones(1, device=args.device, requires_grad=True)]).paths()[0]
-    print(f"{hardware}, {peak / 1e9:.0f} GB/s, torch {torch.__version__}, default path: {path}\n")
+    print(f"{hardware}, {statistics.median(peaks) / 1e9:.0f} GB/s, torch {torch.__version__}, default path: {path}")
+    print(f"{sum(map(math.prod, full)):,} parameters in full\n")
     for cells in (
         ["Time over the baseline's", *cases],
         ["---"] * (1 + len(cases)),
