@@ -51,7 +51,8 @@ class ShortRun:
         set_seed(job.args.seed)
         self.job, self.steps, self.rows = job, steps, job.args.per_device_train_batch_size
         self.model = build_model(job).to(job.args.device).eval()
-        head = output_layer(self.model)
+        layer = output_layer(self.model)
+        head, self.classes = (set(layer.parameters()), layer.out_features) if layer else (set(), 0)
         self.parts: dict[str, Weights] = {}
         for name, param in self.model.named_parameters():
             if param.requires_grad:
@@ -104,6 +105,7 @@ class ShortRun:
         """The held-out loss after a plain run with the real optimizer, at this multiple of the rate."""
         weights = {part: start.clone().requires_grad_() for part, start in self.start.items()}
         optimizer = CLASSES[member]([{"params": [w], "head": part == "head"} for part, w in weights.items()], **options)
+        optimizer.set_classes(self.classes)
         for group in optimizer.param_groups:
             group["lr"] *= multiplier
         for step in range(self.steps):
@@ -137,9 +139,8 @@ class ShortRun:
                 course.kappas.append(float(run.control.rate.tangent))
                 on_step()
 
-        traced = trace(
-            loss_of, self.start, self.steps, epoch_steps=self.epoch_steps, head=["head"], watch=watch, **options
-        )
+        known = {"epoch_steps": self.epoch_steps, "head": ["head"], "classes": self.classes}
+        traced = trace(loss_of, self.start, self.steps, watch=watch, **known | options)
         result = {part: weight.clone().requires_grad_() for part, weight in traced.value.items()}
         loss = self.held_out_loss(result)
         slope = sum(float(w.grad @ traced.tangent[part]) for part, w in result.items() if w.grad is not None)

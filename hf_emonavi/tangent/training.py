@@ -57,6 +57,7 @@ def trace(
     member: str = "navi",
     epoch_steps: int | None = None,
     head: Collection[str] = (),
+    classes: int | None = None,
     watch: Callable[[Run], None] | None = None,
     **options: Any,
 ) -> Trace:
@@ -69,6 +70,7 @@ def trace(
         member: Such as "lynx" for EmoLynx.
         epoch_steps: The steps in a pass over the data, if the brake on memorising is to know.
         head: The names of the weights of a classifier's output layer.
+        classes: That layer's outputs, if they are not the length of its last weight.
         watch: Called with the state after each step.
         **options: Any of the optimizer's.
     """
@@ -99,7 +101,7 @@ def trace(
             prepare(start[name], state, fixed)
             state.update({"average": weights[name]} if fixed.average else {})
         outputs = [len(torch.atleast_1d(weight)) for name, weight in weights.items() if name in head]
-        control = Control(rate=rate.for_classes(rate.Rate(), outputs[-1])) if outputs else Control()
+        control = Control(rate=rate.for_classes(rate.Rate(), classes or outputs[-1])) if outputs else Control()
         return Run(weights, states, control, fixed.lr is None)
 
     def update(run: Run, theta: Tensor, step: int) -> Run:

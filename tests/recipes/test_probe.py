@@ -4,6 +4,7 @@ import pytest
 
 from hf_emonavi.recipes import probe
 from hf_emonavi.recipes.options import parse
+from tests.recipes import tiny
 
 
 @pytest.mark.parametrize(("model", "flags"), [("llama", {"learning_rate": 0.003}), ("gpt2", {})])
@@ -14,6 +15,18 @@ def test_the_slope_is_that_of_real_runs(recipes, request, model, flags):
     below, same, above = (run.train(multiplier=multiplier, **options) for multiplier in (0.98, 1, 1.02))
     assert probed.held_out_loss == pytest.approx(same, rel=1e-5)
     assert probed.held_out_slope == pytest.approx((above - below) / 0.04, rel=0.05)
+
+
+def test_a_classifier_is_probed_with_the_rates_of_its_few_classes(recipes, tmp_path):
+    data = tiny.write_rows(tmp_path / "a.jsonl", tiny.labelled(30))
+    model = tiny.save_model(tmp_path / "model", "distilbert")
+    run, options = probe.set_up(
+        parse("lora", recipes.command(model_name_or_path=model, train_file=data, max_steps=6)[1:])
+    )
+    probed = run.probe(lambda: None, **options).held_out_loss
+    assert (probed, run.classes) == (pytest.approx(run.train(**options), rel=1e-6), len(run.job.corpus.labels))
+    run.classes = 100
+    assert probed != pytest.approx(run.train(**options), rel=1e-6)
 
 
 def test_it_says_which_way_to_go_and_keeps_an_earlier_plot(recipes):
