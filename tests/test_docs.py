@@ -44,7 +44,7 @@ def test_the_readmes_commands(tmp_path, capsys):
     for line in blocks("README.md", "bash")[1].splitlines():
         program, *words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
         assert (program, cli.main(words)) == ("emonavi", 0), capsys.readouterr().err
-    assert (tmp_path / "runs" / "lora" / "adapter_model.safetensors").exists()
+    assert run("docs/lora.md")["model"].peft_config["default"].r == 16
 
 
 def test_the_readmes_make_targets_exist():

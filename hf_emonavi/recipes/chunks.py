@@ -26,7 +26,7 @@ def has_plain_logits(model: Any, head: nn.Module) -> bool:
     return len(sent) == 1 and torch.equal(logits.float(), sent[0].float())
 
 
-def tokens_per_chunk(head: nn.Module, device: torch.device) -> int:
+def tokens_per_chunk(head: Any, device: torch.device) -> int:
     return max(1, MOST_LOGITS.get(device.type, MOST_LOGITS["cpu"]) // int(head.out_features))
 
 
@@ -37,7 +37,8 @@ def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: fl
     """
     weights = [weight for weight in head.parameters() if weight.requires_grad]
     wanted = torch.is_grad_enabled() and (hidden.requires_grad or bool(weights))
-    size, losses, by_hidden, by_weights = tokens_per_chunk(head, hidden.device), [], [], []
+    size, losses, by_hidden = tokens_per_chunk(head, hidden.device), [], []
+    by_weights: list[Tensor] = []
     for part, target in zip(hidden.detach().split(size), targets.split(size), strict=True):
         logits = head.forward(part.requires_grad_(wanted))
         loss = functional.cross_entropy(logits.float(), target, reduction="none", label_smoothing=smoothing)

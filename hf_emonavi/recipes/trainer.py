@@ -61,18 +61,18 @@ class RecipeTrainer(Trainer):
             eval_dataset=schedule.watched,
             processing_class=job.base.tokenizer,
             data_collator=Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels)),
-            compute_loss_func=lambda *given, **named: self._scorer.share_of_step(*given, **named),
             compute_metrics=losses.mean_scores,
         )
         self._loss_shifts_labels = False  # Trainer is to count every label: a row's first token never has one.
         self._schedule, self._record, self._start, self._moments = schedule, record, start, job.stage.moments
         self._folder = Path(args.output_dir)
-        head = None if args.torch_compile or job.corpus.labels else model.get_output_embeddings()
+        head: Any = None if args.torch_compile or job.corpus.labels else model.get_output_embeddings()
         # Those engines gather the output layer, and reduce its gradient, around one call of it.
         chunkable = hasattr(head, "out_features") and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         with self.accelerator.autocast():
             in_chunks = chunkable and chunks.has_plain_logits(model, head)
         self._scorer = losses.Scorer(head, in_chunks, args.label_smoothing_factor)
+        self.compute_loss_func = self._scorer.share_of_step
         alone_on_cpu = args.device.type == "cpu" and args.world_size == 1 and not self.is_deepspeed_enabled
         self._splits = alone_on_cpu and not args.torch_compile and model.num_parameters() >= SMALLEST_SPLIT_MODEL
         by_age = self.is_deepspeed_enabled and moments.exist(self._moments)
