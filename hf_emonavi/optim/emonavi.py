@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,29 +16,16 @@ from hf_emonavi.control import controller, rate, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
 from hf_emonavi.control.rate import Rate, Sums
+from hf_emonavi.control.troubles import troubles
 from hf_emonavi.optim import blocks, queued, state, stored, update
 from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.engine import Engine, shard_count
 from hf_emonavi.optim.move import Group, Move, base_rate
 from hf_emonavi.optim.queued import Reading
+from hf_emonavi.optim.update import Observed
 
 _FROM_PRESET: Any = object()
 _HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
-
-
-@dataclass(frozen=True)
-class Observed:
-    """A loss and its gradient, between `observe` and `step`."""
-
-    loss: float | None
-    sums: Sums
-    flaw: str | None
-    blocks: list[Block]
-    marks: Marks
-
-    @property
-    def norm(self) -> float:
-        return self.sums.l2
 
 
 class EmoNavi(torch.optim.Optimizer):
@@ -197,11 +184,12 @@ class EmoNavi(torch.optim.Optimizer):
             gathered, norm = observed.blocks, observed.sums.l2
             if self._marks() != observed.marks:  # the caller may have clipped too: do not clip twice
                 gathered = self._gather()
-                if any(block.late_slope for block in observed.blocks):
+                if late := any(block.late_slope for block in observed.blocks):
                     update.defer_slopes(gathered, self.options)
-                norm = update.measure(0.0, gathered, self.options)[1].l2
+                if late or controller.clip_divisor(norm, self.options) > 1:
+                    norm = update.measure(0.0, gathered, self.options)[1].l2
             late_slope = self.apply(self.begin_update(observed, norm), gathered)
-            self.end_update(observed, late_slope * observed.norm / norm if norm else 0.0)
+            self.end_update(observed, late_slope * observed.norm / norm if norm else 0.0)  # as before any such clip
         return loss
 
     def begin_update(self, observed: Observed, norm: float) -> float:
@@ -223,7 +211,8 @@ class EmoNavi(torch.optim.Optimizer):
 
     def _advance(self, loss: float | None, sums: Sums, groups: Sequence[Group]) -> None:
         self.control = controller.advance(self.control, loss, sums, self.automatic, self.options)
-        self._warn_of_trouble()
+        for trouble in troubles(self.control, self.automatic, self.options):
+            self._warn_once(trouble)
         first = {group["head"]: group for group in reversed(groups)}
         self._rates = {"base_lr": float(base_rate(first.get(False, groups[0]), self.control, self.options))}
         if len(first) == 2:
@@ -262,17 +251,6 @@ class EmoNavi(torch.optim.Optimizer):
             raise RuntimeError(f"EmoNAVI needs the loss to find its rate. {_HOW}")
         self._warn_once(f"EmoNAVI took a step without a loss, so with a gain of 1. {_HOW}")
         self.observe_blocks(None, gathered)
-
-    def _warn_of_trouble(self) -> None:
-        if self.control.signed and not self.options.signed_loss:
-            used = f"a rate of {self.options.fallback_lr:g}" if self.automatic else "the given rate"
-            self._warn_once(
-                f"EmoNAVI saw a negative loss, which its rule cannot read. It now uses {used} and a gain of 1."
-            )
-        if self.control.stalled >= 32:
-            self._warn_once("EmoNAVI's gain has been below 0.01 for 32 steps, so learning has stalled. Set min_gain.")
-        if self.control.stop.diverging:
-            self._warn_once("EmoNAVI sees a diverging run: the training loss is rising, and is above its start.")
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Sums
 from hf_emonavi.optim import engine, fused, gpu, native, reference
-from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.rounding import wide, write
 from hf_emonavi.optim.state import State, local
@@ -20,6 +21,21 @@ from hf_emonavi.optim.state import State, local
 # The fastest first. A path hands the blocks that it cannot take on to those after it.
 PATHS = {"triton": gpu, "native": native, "fused": fused, "reference": reference}
 DEFAULT_PATH = "native"  # Triton has to be asked for until it has passed its tests on a GPU
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A loss and its gradient, between `observe` and `step`."""
+
+    loss: float | None
+    sums: Sums
+    flaw: str | None
+    blocks: list[Block]
+    marks: Marks
+
+    @property
+    def norm(self) -> float:
+        return self.sums.l2
 
 
 def path_name(block: Block, move: Move | None, options: Options) -> str:
