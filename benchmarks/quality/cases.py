@@ -21,7 +21,8 @@ class Case:
     max_length: int = 192
     held_out_rows: int = 512
     unrelated_rows: int = 128  # 0 for a model published without its pre-training head
-    thorough: bool = True  # with the ablations and on more seeds, not only with the sweep and the peers
+    seeds: int = 3  # for EmoNAVI and the best AdamW
+    ablated: bool = True  # without σ, the average and κ in turn
     any_time: bool = False
     bad_batches: bool = False
 
@@ -41,25 +42,25 @@ T5 = "google-t5/t5-small"
 CPU = (
     Case("ten-epochs", "distilgpt2, LoRA 8, Banking77 questions", DISTILGPT2, "causal", "banking77-reversed",
          rows=100, batch=4, steps=250, first_rate=3e-4, lora_rank=8, max_length=32, held_out_rows=200,
-         unrelated_rows=16, thorough=False),
+         unrelated_rows=16, seeds=1, ablated=False),
     Case("few-labels", "DistilBERT, full, Banking77", DISTILBERT, "classifier", "banking77",
          rows=400, batch=8, steps=150, first_rate=3e-4, max_length=24, held_out_rows=600,
-         unrelated_rows=32, thorough=False),
+         unrelated_rows=32, seeds=1, ablated=False),
     Case("long", "Pythia-14M, LoRA 16, Banking77 questions", PYTHIA, "causal", "banking77-reversed",
          rows=2000, batch=2, steps=1000, first_rate=3e-4, lora_rank=16, max_length=32, held_out_rows=400,
          unrelated_rows=32, any_time=True, bad_batches=True),
     Case("seq2seq", "t5-small, full, E2E", T5, "seq2seq", "e2e",
          rows=400, batch=4, steps=100, first_rate=1e-3, held_out_rows=128, unrelated_rows=32,
-         thorough=False, bad_batches=True),
+         ablated=False, bad_batches=True),
     Case("batch-32", "MiniLM-L6, full, Banking77", MINILM, "classifier", "banking77",
          rows=2560, batch=32, steps=80, first_rate=1e-3, max_length=24, held_out_rows=1000,
-         unrelated_rows=0, any_time=True),
+         unrelated_rows=0, seeds=1, any_time=True),
     Case("few-classes", "MiniLM-L6, LoRA 8, E2E's three kinds of family-friendliness", MINILM, "classifier",
          "e2e-family", rows=400, batch=8, steps=150, first_rate=1e-3, lora_rank=8, max_length=48, held_out_rows=600,
-         unrelated_rows=0, thorough=False),
+         unrelated_rows=0, seeds=1, ablated=False),
     Case("smollm2", "SmolLM2-135M, LoRA 16, E2E", SMOLLM2, "causal", "e2e",
          rows=120, batch=2, steps=60, first_rate=1e-3, lora_rank=16, held_out_rows=64, unrelated_rows=16,
-         thorough=False),
+         seeds=1, ablated=False),
 )
 
 GPU = (

@@ -37,7 +37,7 @@ def best_rate(case: Case, steps: int, results: Results) -> float | None:
 def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
     """Each run that can be named so far, with its urgency: a suite that is cut short has the main figures."""
     name, steps = case.name, case.steps
-    seeds = SEEDS if case.thorough else SEEDS[:1]
+    seeds = SEEDS[: case.seeds]
     spoilt = [(6 if seed else 2, seed) for seed in seeds if case.bad_batches]
     yield from ((4 if seed else 0, Job(name, "emonavi", steps, seed=seed)) for seed in seeds)
     yield from ((0, Job(name, "adamw", steps, rate)) for rate in _rates_to_try(case, steps, results))
@@ -45,7 +45,7 @@ def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
         yield from ((2, Job(name, "adamw", early, rate)) for rate in _rates_to_try(case, early, results))
     yield from ((urgency, Job(name, "emonavi", steps, None, seed, bursts=True)) for urgency, seed in spoilt)
     yield from ((1, Job(name, method, steps)) for method in PEERS)
-    if case.thorough:
+    if case.ablated:
         yield from ((3, Job(name, method, steps)) for method in ("no-sigma", "no-average", "no-kappa"))
     if case.kind == "classifier":
         yield 4, Job(name, "no-head", steps)
@@ -55,7 +55,7 @@ def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
         return
     yield from ((urgency, Job(name, "adamw", steps, best, seed, bursts=True)) for urgency, seed in spoilt)
     yield from ((4, Job(name, "adamw", steps, best, seed)) for seed in seeds[1:])
-    if case.thorough:
+    if case.ablated:
         yield 3, Job(name, "adamw-average", steps, best)
         yield 5, Job(name, "schedulefree-tuned", steps, best)
 
