@@ -117,6 +117,11 @@ def trust(control: Control) -> float:
     return 1.0 if control.signed else control.rate.trust
 
 
+def average_weight(control: Control) -> float:
+    """The cause of a distrusted loss may be the weights and not the batch, so the average keeps away from them."""
+    return trust(control) * rate.average_weight(control.rate, control.steps)
+
+
 def clip_divisor(norm: float, options: Options) -> float:
     """What the gradient is divided by, as in `torch.nn.utils.clip_grad_norm_`."""
     return 1.0 if options.max_grad_norm is None else max(1.0, (norm + 1e-6) / options.max_grad_norm)

@@ -83,6 +83,7 @@ def judge(totals, known, verdict):
     tl.store(verdict + 1, signed.to(tl.float32))
     tl.store(verdict + 2, tl.where(signed, 1, gain).to(tl.float32))
     tl.store(verdict + 3, (tl.where(signed, 1, trust) * clip).to(tl.float32))
+    tl.store(verdict + 4, tl.where(signed, 1, trust).to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["rows", "phase_w", "phase_m", "phase_v", "phase_mean"])
@@ -96,7 +97,7 @@ def update(
     move = moves + 9 * tl.load(verdict + 1).to(tl.int32)  # Move.for_kernels
     grad_factor = tl.load(move) * tl.load(verdict + 3)
     beta1, rest1, beta2, rest2 = tl.load(move + 1), tl.load(move + 2), tl.load(move + 3), tl.load(move + 4)
-    eps, keep, mean_weight = tl.load(move + 5), tl.load(move + 6), tl.load(move + 8)
+    eps, keep, mean_weight = tl.load(move + 5), tl.load(move + 6), tl.load(move + 8) * tl.load(verdict + 4)
     lr = tl.load(move + 7) * tl.load(verdict + 2)
     at = tl.arange(0, CHUNK)
     w_at = _column(table, rows, row, 1, start, NARROW, ALIGNED)

@@ -66,18 +66,18 @@ def judge(totals: Tensor, known: Sequence[float]) -> Tensor:
     """The verdict on a step whose `totals` the host has not seen. `_triton.judge` names the numbers."""
     from hf_emonavi.optim import _triton
 
-    verdict = totals.new_empty(4, dtype=torch.float32)
+    verdict = totals.new_empty(5, dtype=torch.float32)
     with torch.cuda.device_of(totals):
         _triton.judge[(1,)](totals, sent(known, torch.float64, totals.device), verdict)
     return verdict
 
 
 def update(block: Block, move: Move, verdict: Tensor | None = None, if_signed: Move | None = None) -> Tensor:
-    """Returns the slope. A verdict can veto the step, choose the move `if_signed`, and scale the rate and gradient."""
+    """Returns the slope. A verdict can veto the step, choose the move `if_signed`, and apply gain, clip and trust."""
     table, device, count = block.to_update(), block.weights[0].device, block.count_step()
     chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, device)
     moves = sent([*move.for_kernels(count), *(if_signed or move).for_kernels(count)], torch.float32, device)
-    verdict = sent([1, 0, 1, 1], torch.float32, device) if verdict is None else verdict
+    verdict = sent([1, 0, 1, 1, 1], torch.float32, device) if verdict is None else verdict
     slopes = moves.new_zeros(len(chunks))
     _launch("update", block, table, chunks, slopes, verdict, moves, *rounding.phases(move.step))
     torch.autograd.graph.increment_version(block.weights)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from hf_emonavi.control import controller, rate, scalar
+from hf_emonavi.control import controller, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS, Plan, Situation
 from hf_emonavi.control.options import Options
@@ -46,7 +46,7 @@ class Move:
             weight_decay=group["weight_decay"] / first_rate,
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
-            average_weight=rate.average_weight(control.rate, control.steps),
+            average_weight=controller.average_weight(control),
             step=control.steps,
         )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hf_emonavi.control import rate
+from hf_emonavi.control import controller
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Sums
@@ -91,5 +91,5 @@ def apply(block: Block, control: Control, divisor: float, options: Options) -> f
 def average_idle(param: Tensor, state: State, control: Control) -> None:
     """A parameter with no gradient stays where it is, and its average goes on towards it."""
     if "average" in state:
-        mean, weight = local(state["average"]), rate.average_weight(control.rate, control.steps)
+        mean, weight = local(state["average"]), controller.average_weight(control)
         write(mean, reference.average(wide(mean), wide(local(param)), weight), control.steps, "average")
