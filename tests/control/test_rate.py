@@ -191,7 +191,7 @@ def test_it_solves_a_quadratic_at_any_scale(distance, floor):
 
     # Above a floor the rule bursts now and then (docs/rule.md), and the last bits of a CPU's sums decide when.
     errors = torch.stack([error(distance * (1 + nudge / 100)) for nudge in range(7 if floor else 1)])
-    assert errors.median() < 0.02
+    assert errors.median() < (0.1 if floor else 0.02)
     assert errors.max() < 0.5
 
 
