@@ -5,6 +5,8 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     LlamaForSequenceClassification,
+    T5Config,
+    T5ForConditionalGeneration,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -47,6 +49,12 @@ def classifier(lora=False):
     from peft import LoraConfig, get_peft_model
 
     return get_peft_model(built, LoraConfig(r=3, target_modules="all-linear", task_type="SEQ_CLS"))
+
+
+def t5(cls=T5ForConditionalGeneration):
+    torch.manual_seed(0)
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    return cls(T5Config(vocab_size=VOCAB, dropout_rate=0.0, decoder_start_token_id=0, **shape))
 
 
 def labelled(data):

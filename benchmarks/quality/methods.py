@@ -20,6 +20,7 @@ _OUR_OPTIONS = {
     "no-average": "average=False",
     "no-kappa": "steer=False",
     "no-head": "head_rate=False",
+    "no-pace": "paced=False",
     "no-brake": "brake=False",
 }
 

@@ -49,6 +49,8 @@ def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
         yield from ((3, Job(name, method, steps)) for method in ("no-sigma", "no-average", "no-kappa"))
     if case.kind == "classifier":
         yield 4, Job(name, "no-head", steps)
+    if case.kind == "seq2seq":
+        yield 4, Job(name, "no-pace", steps)
     if case.epochs > 1:
         yield 4, Job(name, "no-brake", steps)
     if (best := best_rate(case, steps, results)) is None:

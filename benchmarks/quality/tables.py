@@ -26,6 +26,7 @@ ABLATIONS = {
     "no-average": "`average=False`",
     "no-kappa": "`steer=False`",
     "no-head": "`head_rate=False`",
+    "no-pace": "`paced=False`",
     "no-brake": "`brake=False`",
     "adamw-average": "Best AdamW with our average",
 }

@@ -105,11 +105,11 @@ def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
     return Shadow(shadow.generation + (calm == options.shadow_max_age), calm)
 
 
-def automatic_rate(control: Control, head: bool, options: Options) -> float:
+def automatic_rate(control: Control, head: bool, options: Options, pace: float = 1.0) -> float:
     if control.signed:
         return options.fallback_lr
     found = control.rate.head_value if head and options.head_rate else control.rate.value
-    return MEMBERS[options.member].rate_scale * found
+    return MEMBERS[options.member].rate_scale * pace * found
 
 
 def trust(control: Control) -> float:

@@ -30,6 +30,7 @@ class Options:
     steer: bool = True
     brake: bool = True
     head_rate: bool = True
+    paced: bool = True
     signed_loss: bool = False
     fallback_lr: float = 5e-5
     stop_rule: str = "plateau"

@@ -41,6 +41,11 @@ class Block:
     averages: list[Tensor] = field(default_factory=list)
     checked: list[tuple[list[int], list[int]]] = field(default_factory=list)  # sizes, and addresses known to have them
 
+    @property
+    def pace(self) -> float:
+        """A factor on its automatic rate, and so on its share of ‖g‖₁."""
+        return self.group.get("pace", 1.0)
+
     def columns(self) -> list[list[Tensor]]:
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, *([self.averages] if self.averages else [])]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
 from hf_emonavi.control.rate import Rate, Sums
 from hf_emonavi.control.troubles import troubles
-from hf_emonavi.optim import blocks, queued, state, stored, update
+from hf_emonavi.optim import blocks, pace, queued, state, stored, update
 from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.engine import Engine, shard_count
 from hf_emonavi.optim.move import Group, Move, base_rate
@@ -62,6 +62,7 @@ class EmoNavi(torch.optim.Optimizer):
         self.engine = Engine()
         self.observed: Observed | Reading | None = None
         self.holds_average = False
+        self.paces: tuple[float, ...] = ()
         self._rates = {"base_lr": 0.0}
         self._warned: set[str] = set()
         self._gatherer = blocks.Gatherer()
@@ -82,6 +83,16 @@ class EmoNavi(torch.optim.Optimizer):
     def set_classes(self, classes: int) -> None:
         """The outputs of the layer that is marked as `head`. They are read from the last tensor of its group."""
         self.control = replace(self.control, rate=rate.for_classes(self.control.rate, classes))
+
+    def pace_by_size(self, params: Iterable[Tensor]) -> None:
+        """From now on, make the automatic rate of these parameters proportional to the size that each has now."""
+        chosen = set(params) if self.options.paced else set()
+        sizes = [
+            pace.size(param) if param in chosen and group["automatic"] and not group["head"] else 0.0
+            for group in self.param_groups
+            for param in group["params"]
+        ]
+        self.paces = pace.from_sizes(sizes) if any(sizes) else ()
 
     @property
     def control(self) -> Control:
@@ -239,6 +250,9 @@ class EmoNavi(torch.optim.Optimizer):
 
     def _gather(self) -> list[Block]:
         self._catch_up()  # a vetoed step changes the tensors' counts
+        if self.paces:
+            groups = pace.split(self.param_groups, self.paces)
+            return [block for group in groups for block in blocks.gather(group, self.state, self.options)]
         return [block for group in self.param_groups for block in self._gatherer(group, self.state, self.options)]
 
     def _observe_nothing(self) -> None:
@@ -344,7 +358,7 @@ class EmoNavi(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
         state_dict = super().state_dict()
-        text = stored.dump(stored.Stored(self.options, self.control, self._rates, self.holds_average))
+        text = stored.dump(stored.Stored(self.options, self.control, self._rates, self.holds_average, self.paces))
         for group in state_dict["param_groups"]:
             group[stored.KEY] = text
         return state_dict
@@ -367,12 +381,12 @@ class EmoNavi(torch.optim.Optimizer):
         self.state.update(restored)
         self.options = replace(saved.options, path=self.options.path, synchronize=self.options.synchronize)
         self.control, self._rates, self.holds_average = saved.control, saved.rates, saved.averaged
-        self.observed = None
+        self.observed, self.paces = None, saved.paces
         if not self.engine.loads_weights_last:
             self.train()
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("options", "control", "engine", "observed", "holds_average", "_rates", "_warned")
+        ours = ("options", "control", "engine", "observed", "holds_average", "paces", "_rates", "_warned")
         self._awaited()
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 

@@ -15,7 +15,9 @@ Group = dict[str, Any]
 
 def base_rate(group: Group, control: Control, options: Options) -> float:
     """η₀ for a group. With the automatic rate its `lr` is a multiplier, 1 unless a scheduler changes it."""
-    return group["lr"] * (controller.automatic_rate(control, group["head"], options) if group["automatic"] else 1.0)
+    if not group["automatic"]:
+        return group["lr"]
+    return group["lr"] * controller.automatic_rate(control, group["head"], options, group.get("pace", 1.0))
 
 
 @dataclass(frozen=True)

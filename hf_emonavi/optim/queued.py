@@ -81,7 +81,7 @@ def measure(loss: float | Tensor, blocks: list[Block], marks: Marks, options: Op
     totals[0].fill_(loss.reshape(()) if isinstance(loss, Tensor) else loss)
     for block, is_head in zip(blocks, update.heads(blocks, options), strict=True):
         sums = gpu.sums(block)
-        totals[2 if is_head else 1].add_(sums[0], alpha=block.shards)
+        totals[2 if is_head else 1].add_(sums[0], alpha=block.shards * block.pace)
         totals[3:].add_(sums[1:], alpha=block.shards)
     if engine.shares_sums(options.synchronize):
         dist.all_reduce(totals)

@@ -26,6 +26,7 @@ class Stored:
     control: Control
     rates: dict[str, float]  # those that the last step used
     averaged: bool  # the parameters held the averaged weights, and the state the live ones
+    paces: tuple[float, ...] = ()  # in the order of the parameters
 
 
 def dump(stored: Stored) -> str:
@@ -44,7 +45,8 @@ def load(groups: list[dict[str, Any]]) -> Stored:
             f"This EmoNAVI state has format {saved['format']}, and this release of hf-emonavi reads up to "
             f"format {FORMAT}. Upgrade hf-emonavi."
         )
-    if saved["format"] < 2:  # such a run keeps the head's rate that it had
+    if saved["format"] < 2:  # such a run keeps the rates that it had
+        saved["paces"], saved["options"]["paced"] = [], True
         saved["control"]["rate"]["head_share"] = 1.0
     return _rebuild(Stored(Options(), Control(), {}, False), saved)
 

@@ -68,7 +68,7 @@ def measure(loss: float, blocks: Sequence[Block], options: Options) -> tuple[flo
         # A mean over processes counts a replicated tensor once, and each of n shards as 1/n.
         sums = PATHS[path_name(block, None, options)].measure(block)
         l1, l2_squared, dot = (block.shards * value / block.scale for value in sums)
-        body, head = (body, head + l1) if is_head else (body + l1, head)
+        body, head = (body, head + l1) if is_head else (body + block.pace * l1, head)
         squares += l2_squared / block.scale
         slope += dot
     if options.synchronize:

@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from hf_emonavi.control.controller import BAD_GRADIENT, ZERO_LOSS
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.engine import Engine
-from hf_emonavi.trainer import card
+from hf_emonavi.trainer import card, pace
 from hf_emonavi.trainer.settings import Settings
 from hf_emonavi.trainer.zero import ZeroEngine
 
@@ -93,6 +93,8 @@ class EmoNaviCallback(TrainerCallback):
             optimizer.engine = ZeroEngine(self.trainer.model_wrapped, optimizer, self._take_loss)
         else:
             optimizer.engine = Engine(self.trainer.model)
+            if not optimizer.control.steps and (body := pace.pretrained_in_proportion(self.trainer.model)):
+                optimizer.pace_by_size(body)
         # Accelerate holds the scheduler back on an fp16 overflow only if the scaler does not call step().
         optimizer._step_supports_amp_scaling = False
         self._adopt_settings(resumed=state.global_step > 0)

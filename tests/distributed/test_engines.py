@@ -117,3 +117,10 @@ def test_ranks_with_unlike_losses_stop_together(tmp_path):
     assert engine == ("ddp", launch.WORLD)
     assert step < 3000
     assert "settled" in reason
+
+
+def test_a_sharded_model_is_paced_by_its_whole_tensors(tmp_path):
+    alone, sharded = (worker.run(engine, tmp_path / engine, paced=True) for engine in ("single", "fsdp2"))
+    assert alone.eval_loss != worker.run("single", tmp_path / "plain").eval_loss
+    assert sharded.logged("emo/step_size") == pytest.approx(alone.logged("emo/step_size"), rel=1e-4)
+    assert sharded.eval_loss == pytest.approx(alone.eval_loss, rel=1e-4)

@@ -72,6 +72,16 @@ def test_the_device_decides_as_the_controller_does(steps, options, device):
 
 
 @on_triton
+def test_paces_count_on_the_device_too(device):
+    both = []
+    for path in ("triton", "reference"):
+        both.append(optimizer := made(path, device))
+        optimizer.paces = (4.0, 1.0)
+        feed(optimizer, CALM)
+    assert_alike(*both)
+
+
+@on_triton
 def test_a_caller_who_clips_after_observing_is_not_clipped_twice(device):
     both = []
     for path in ("triton", "reference"):
