@@ -36,16 +36,18 @@ def main() -> None:
     gsm8k = stage("gsm8k", "train.jsonl", "test.jsonl")
     configs = {
         "replay": {"stages": [e2e, gsm8k]},
+        # As when a stage's length is in epochs: the replayed rows come on top of as many new ones as "alone" sees.
+        "replay-on-top": {"stages": [e2e, {**gsm8k, "max_steps": round(args.steps * 1.25)}]},
         "no-replay": {"stages": [e2e, gsm8k], "replay": 0},
         "alone": {"stages": [gsm8k]},
     }
 
     def run(name: str) -> dict[str, Any]:
-        if name == "no-replay" and not args.parallel and not (args.output_dir / name).exists():
+        if name in ("replay-on-top", "no-replay") and not args.parallel and not (args.output_dir / name).exists():
             shutil.copytree(args.output_dir / "replay/e2e", args.output_dir / name / "e2e")  # It is the same stage.
         config = args.output_dir / f"{name}.yaml"
-        config.write_text(yaml.safe_dump(configs[name]), encoding="utf-8")
-        flags = ["--config", str(config), "--model_name_or_path", args.model, "--max_steps", str(args.steps)]
+        config.write_text(yaml.safe_dump({"max_steps": args.steps, **configs[name]}), encoding="utf-8")
+        flags = ["--config", str(config), "--model_name_or_path", args.model]
         return run_recipe("layered", args.output_dir / name, [*flags, "--seed", str(args.seed), *further], "gsm8k")
 
     with pool(args.parallel, len(configs)) as runs:
