@@ -55,7 +55,7 @@ CPU = (
     Case("batch-32", "MiniLM-L6, full, Banking77", MINILM, "classifier", "banking77",
          rows=2560, batch=32, steps=80, first_rate=1e-3, max_length=24, held_out_rows=1000,
          unrelated_rows=0, any_time=True),
-    Case("few-classes", "MiniLM-L6, LoRA 8, E2E's three kinds of family-friendliness", MINILM, "classifier",
+    Case("few-classes", "MiniLM-L6, LoRA 8, E2E in three classes", MINILM, "classifier",
          "e2e-family", rows=400, batch=8, steps=150, first_rate=1e-3, lora_rank=8, max_length=48, held_out_rows=600,
          unrelated_rows=0, ablated=False),
     Case("smollm2", "SmolLM2-135M, LoRA 16, E2E", SMOLLM2, "causal", "e2e",
