@@ -39,6 +39,7 @@ def build_model(job: Job) -> Any:
     elif lora:
         model = _new_adapter(model, lora, heads, job.stage.under, base.revision)
     blocks.freeze_others(model, options.blocks, base.block_count(), heads)
+    _keep_differentiable(model)
     if not any(param.requires_grad for param in model.parameters()):
         raise UserError(f"There is no weight to train in --blocks {options.blocks}.")
     return model
@@ -50,6 +51,13 @@ def _four_bits(job: Job, dtype: str) -> dict[str, Any]:
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     device = job.args.device
     return {"quantization_config": config, "device_map": {"": "cpu" if device.type == "cpu" else device}}
+
+
+def _keep_differentiable(model: Any) -> None:
+    """On a CPU with AVX-512 bf16, the first evaluation would repack 4-bit layers for good, for an inference kernel."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _heads(model: Any, fresh: set[str]) -> list[str]:
