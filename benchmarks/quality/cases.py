@@ -21,7 +21,6 @@ class Case:
     max_length: int = 192
     held_out_rows: int = 512
     unrelated_rows: int = 128  # 0 for a model published without its pre-training head
-    seeds: int = 3  # for EmoNAVI and the best AdamW
     ablated: bool = True  # without σ, the average and κ in turn
     any_time: bool = False
     bad_batches: bool = False

@@ -8,7 +8,7 @@ from benchmarks.quality.cases import Case
 from benchmarks.quality.results import Job, Results
 
 RATES = tuple(float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3))
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1, 2)  # for EmoNAVI and the best AdamW
 PEERS = ("adamw-default", "prodigy", "schedulefree", "paper")
 
 
@@ -37,9 +37,8 @@ def best_rate(case: Case, steps: int, results: Results) -> float | None:
 def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
     """Each run that can be named so far, with its urgency: a suite that is cut short has the main figures."""
     name, steps = case.name, case.steps
-    seeds = SEEDS[: case.seeds]
-    spoilt = [(6 if seed else 2, seed) for seed in seeds if case.bad_batches]
-    yield from ((4 if seed else 0, Job(name, "emonavi", steps, seed=seed)) for seed in seeds)
+    spoilt = [(6 if seed else 2, seed) for seed in SEEDS if case.bad_batches]
+    yield from ((4 if seed else 0, Job(name, "emonavi", steps, seed=seed)) for seed in SEEDS)
     yield from ((0, Job(name, "adamw", steps, rate)) for rate in _rates_to_try(case, steps, results))
     for early in early_steps(case):
         yield from ((2, Job(name, "adamw", early, rate)) for rate in _rates_to_try(case, early, results))
@@ -56,7 +55,7 @@ def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
     if (best := best_rate(case, steps, results)) is None:
         return
     yield from ((urgency, Job(name, "adamw", steps, best, seed, bursts=True)) for urgency, seed in spoilt)
-    yield from ((4, Job(name, "adamw", steps, best, seed)) for seed in seeds[1:])
+    yield from ((4, Job(name, "adamw", steps, best, seed)) for seed in SEEDS[1:])
     if case.ablated:
         yield 3, Job(name, "adamw-average", steps, best)
         yield 5, Job(name, "schedulefree-tuned", steps, best)

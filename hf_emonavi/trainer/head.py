@@ -10,9 +10,14 @@ from hf_emonavi.optim import EmoNavi
 _TASKS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
+def transformers_model(model: nn.Module) -> PreTrainedModel | None:
+    """The outermost Transformers model, from within any wrappers."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
 def output_layer(model: nn.Module) -> nn.Linear | None:
     """The last linear layer that a task has put on top of a Transformers model."""
-    top = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    top = transformers_model(model)
     if top is None or not any(task in cls.__name__ for cls in type(top).__mro__ for task in _TASKS):
         return None
     body = set(top.base_model.modules())
