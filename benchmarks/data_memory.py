@@ -32,7 +32,7 @@ def prepare(path: Path) -> tuple[int, float, float]:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    from hf_emonavi.recipes.corpus import build_corpus, read_sources
+    from hf_emonavi.data.corpus import build_corpus, read_sources
     from hf_emonavi.recipes.options import Options
 
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(["<eos>", *WORDS])}, "<eos>"))

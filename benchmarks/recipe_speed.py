@@ -24,7 +24,8 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, DefaultFlowCallback
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import chunks, losses, trainer
+from hf_emonavi.recipes import loss_trainer
+from hf_emonavi.tasks import chunks, losses
 
 BATCH = 8
 HELD_OUT_ROWS = 16
@@ -64,7 +65,7 @@ def run_ours(model: str, rows: list[dict[str, str]], folder: str, techniques: in
     if techniques < 2:
         chunks.has_plain_logits = lambda *_: False
     if techniques < 3:
-        trainer.SMALLEST_SPLIT_MODEL = float("inf")
+        loss_trainer.SMALLEST_SPLIT_MODEL = float("inf")
     for name, part in (("train", rows), ("held", rows[:1])):
         Path(folder, f"{name}.json").write_text(json.dumps(part), encoding="utf-8")
     flags = [

@@ -8,7 +8,8 @@ from pathlib import Path
 import bookings
 
 from hf_emonavi import cli
-from hf_emonavi.recipes.generate import answer, load_result
+from hf_emonavi.cli.generate import answer
+from hf_emonavi.recipes.trained import load_result
 
 TRAIN_ROWS, HELD_OUT_ROWS = 240, 24
 

@@ -10,8 +10,8 @@ from datasets import ClassLabel, Dataset, Features, Value
 from datasets.exceptions import DatasetsError
 from pyarrow import parquet
 
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import Record
+from hf_emonavi.errors import UserError
 
 BATCH_ROWS = 100
 

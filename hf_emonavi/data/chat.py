@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.rows import Message, is_reply
+from hf_emonavi.errors import UserError
 
 Span = tuple[int, int]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 logger = logging.getLogger(__name__)
 

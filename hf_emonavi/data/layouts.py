@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation"),

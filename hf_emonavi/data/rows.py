@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import MAX_ROW_CHARS, Record, parse_json
 from hf_emonavi.data.layouts import Columns, listed, plain
+from hf_emonavi.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from datasets.exceptions import DatasetGenerationError
 
 from hf_emonavi.data.arrow import split_records
 from hf_emonavi.data.digests import code_digest, digest_files
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import check_file, read_records
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.rows import Row, to_rows
+from hf_emonavi.errors import UserError
 
 _STRING = Value("string")
 FEATURES = Features({"messages": List({"role": _STRING, "content": _STRING}), "text": _STRING, "label": _STRING})

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 SHARE = 0.05
 FEWEST, MOST = 16, 256

@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.digests import code_digest, digest
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.rows import Row
+from hf_emonavi.errors import UserError
 
 IGNORED = -100
 # What became of a row. "continued" is a later piece of one that was "split"; the last two are left out.

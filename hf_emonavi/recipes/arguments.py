@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes.options import CHANGED_DEFAULTS, default_output_dir, require_at_least
+from hf_emonavi.errors import UserError, require_at_least
+from hf_emonavi.recipes.options import CHANGED_DEFAULTS, default_output_dir
 from hf_emonavi.trainer import is_emonavi, mark_as_set, resolve
 
 logger = logging.getLogger(__name__)

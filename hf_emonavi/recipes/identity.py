@@ -8,18 +8,18 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.tokens import tokenizer_digest
+from hf_emonavi.errors import UserError
+from hf_emonavi.models.base import folder_digest
 from hf_emonavi.recipes.arguments import launched_with
 from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.models import folder_digest
 from hf_emonavi.recipes.options import LORA_DEFAULTS
-from hf_emonavi.recipes.records import record_of
 from hf_emonavi.recipes.schedule import rows_per_step
+from hf_emonavi.runs.records import record_of
 
 logger = logging.getLogger(__name__)
 
-OPTION_KEYS = ("dtype", "blocks", "shard", "load_in_4bit", *LORA_DEFAULTS)
+OPTION_KEYS = ("dtype", "blocks", "load_in_4bit", *LORA_DEFAULTS)
 # The arguments that a checkpoint would silently override, or that move the place in the data.
 TRAINING_KEYS = (
     "optim",
@@ -71,6 +71,7 @@ def _identity(job: Job, model: str) -> dict[str, Any]:
         "the training data": job.train.identity(),
         "the held-out data": job.held_out.identity() if job.held_out else "taken from the training data",
         "--max_length": job.base.max_length(),
+        **job.options.identity(),
         **{f"--{key}": options[key] for key in OPTION_KEYS if key in options},
         **{f"--{key}": getattr(job.args, key) for key in TRAINING_KEYS},
         **{f"--{key}": job.given.get(key) for key in GIVEN_KEYS},
@@ -85,16 +86,6 @@ def engine(args: TrainingArguments) -> str:
     if args.fsdp or launched_with("fsdp"):
         return f"FSDP on {args.world_size} processes"
     return "one process or DDP"
-
-
-def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """One phrase for each entry that differs."""
-
-    def shown(value: Any) -> str:
-        return "not set" if value is None else str(value)
-
-    keys = [key for key in saved if key in now and saved[key] != now[key]]
-    return [f"{key} was {shown(saved[key])} and is now {shown(now[key])}" for key in keys]
 
 
 def batch_layout(args: TrainingArguments) -> dict[str, int]:

@@ -8,14 +8,14 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from hf_emonavi.data.chat import ensure_template
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import adapters, blocks
+from hf_emonavi.data.corpus import Corpus, Source, build_corpus, read_sources
+from hf_emonavi.errors import UserError
+from hf_emonavi.models import adapters, blocks
+from hf_emonavi.models.base import BaseModel, locate
 from hf_emonavi.recipes.arguments import build_arguments, sharding_requested
-from hf_emonavi.recipes.corpus import Corpus, Source, build_corpus, read_sources
-from hf_emonavi.recipes.models import BaseModel, locate
 from hf_emonavi.recipes.options import LORA_DEFAULTS, LoraOptions, Options, split
-from hf_emonavi.recipes.records import record_of
+from hf_emonavi.runs.records import record_of
+from hf_emonavi.tasks.chat import chat_corpus
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,15 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
     with args.main_process_first(desc="reading the data"):
         train, held_out = read_sources(options)
         found = train.labels()
-        base = BaseModel(options, bool(found), stage.weights)
+        base = BaseModel(
+            options.model_name_or_path, options.model_revision, bool(found), stage.weights, options.max_length
+        )
         blocks.choose(options.blocks, base.block_count())
-        if stage.chat or "chat" in (train.kind(), held_out and held_out.kind()):
-            ensure_template(base.tokenizer)
         labels = list(stage.labels) or _order_labels(found, base, options.adapter, train.name)
-        corpus = build_corpus(train, held_out, base.tokenizer, base.max_length(), labels, options.shard_of())
+        if labels:
+            corpus = build_corpus(train, held_out, base.tokenizer, base.max_length(), labels, options.shard_of())
+        else:
+            corpus = chat_corpus(options, train, held_out, base.tokenizer, base.max_length(), stage.chat)
     folder = Path(args.output_dir).resolve()
     for role, name in (("model", base.name), ("adapter", options.adapter), ("adapter", stage.under)):
         if name and Path(name).is_dir() and Path(name).resolve().is_relative_to(folder):

@@ -6,20 +6,20 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import adapters
-from hf_emonavi.recipes.corpus import with_replay
+from hf_emonavi.data.corpus import with_replay
+from hf_emonavi.errors import UserError
+from hf_emonavi.models import adapters
+from hf_emonavi.models.base import folder_digest, locate
 from hf_emonavi.recipes.job import Job, Stage, prepare
-from hf_emonavi.recipes.models import folder_digest, locate
-from hf_emonavi.recipes.options import LORA_DEFAULTS, LayeredOptions, default_output_dir, parse_stages
+from hf_emonavi.recipes.options import LORA_DEFAULTS, LayeredOptions, default_output_dir
 from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.records import RESULTS
-from hf_emonavi.recipes.run import execute, exit_status
+from hf_emonavi.recipes.run import execute
 from hf_emonavi.recipes.signals import StopRequest
+from hf_emonavi.runs.records import RESULTS
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +36,6 @@ class Plan:
     continues: bool  # It trains the earlier adapter itself, instead of a new one over it.
     replay: float
     values: dict[str, Any]
-
-
-def main(argv: Sequence[str]) -> int:
-    shared, stages = parse_stages(argv)
-    plans = plan_stages(shared, stages)
-    return exit_status(lambda request: _run_stages(plans, shared.get("adapter"), request), shared)
 
 
 def plan_stages(shared: dict[str, Any], stages: list[dict[str, Any]]) -> list[Plan]:
@@ -104,7 +98,7 @@ def _check_all(plans: list[Plan]) -> None:
         logging.disable(logging.NOTSET)
 
 
-def _run_stages(plans: list[Plan], first_adapter: str | None, request: StopRequest) -> None:
+def run_stages(plans: list[Plan], first_adapter: str | None, request: StopRequest) -> None:
     _check_all(plans)
     weights: Path | None = None
     adapter = Path(locate(first_adapter)) if first_adapter else None

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,48 +10,20 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import adapters, card, whole_models
-from hf_emonavi.recipes.folder import RunFolder
-from hf_emonavi.recipes.generate import load_model
-from hf_emonavi.recipes.models import folder_digest, locate
-from hf_emonavi.recipes.options import require_at_least
-from hf_emonavi.recipes.records import LABELS, last_stage, record_of
+from hf_emonavi.errors import UserError
+from hf_emonavi.models import adapters, whole_models
+from hf_emonavi.models.base import folder_digest, locate
+from hf_emonavi.recipes.trained import load_model
+from hf_emonavi.runs import card
+from hf_emonavi.runs.folder import RunFolder
+from hf_emonavi.runs.records import LABELS, record_of
 
 logger = logging.getLogger(__name__)
 
 COMPANIONS = ("tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt", "chat_template.jinja", LABELS)
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="emonavi merge", description="Combine LoRA adapters, or whole models.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--output_dir", type=Path, required=True)
-    parser.add_argument("--weights", nargs="+", type=float, help="one for each RUN; the default is 1/n each")
-    parser.add_argument("--rank", type=int, help="cut the merged adapter to this rank, and report the error")
-    parser.add_argument("--fold", action="store_true", help="add the merged adapter to its base: a whole model")
-    parser.add_argument("--model_name_or_path", help="where the adapters' base model is on this machine")
-    parser.add_argument("--overwrite_output_dir", action="store_true")
-    args = parser.parse_args(argv)
-    args.runs = [last_stage(run) for run in args.runs]
-    args.weights = args.weights or [1 / len(args.runs)] * len(args.runs)
-    require_at_least(1, rank=args.rank)
-    if len(args.weights) != len(args.runs) or not all(map(math.isfinite, args.weights)):
-        raise UserError(f"--weights needs one finite number for each of the {len(args.runs)} runs.")
-    for run in args.runs:
-        if not adapters.is_adapter(run) and not (run / "config.json").is_file():
-            raise UserError(f"{run} is not a folder with a model or an adapter.")
-        if adapters.is_adapter(run) != adapters.is_adapter(args.runs[0]):
-            raise UserError(
-                f"Of {args.runs[0]} and {run}, only one is an adapter. Merge that alone first, with --fold."
-            )
-        if run.resolve().is_relative_to(args.output_dir.resolve()):
-            raise UserError(f"--output_dir {args.output_dir} holds {run}, which is to be merged. Choose another.")
-    return args
-
-
-def main(argv: Sequence[str]) -> int:
-    args = _parse(argv)
+def merge(args: argparse.Namespace) -> None:
     records = [record_of(run, standalone=True) for run in args.runs]
     of_adapters = adapters.is_adapter(args.runs[0])
     shared = {key: _agreed(args.runs, records, key) for key in ("labels", "base" if of_adapters else "origin")}
@@ -96,7 +67,6 @@ def main(argv: Sequence[str]) -> int:
         shutil.rmtree(folder.staging, ignore_errors=True)
         folder.unlock()
     logger.info("%s Saved in %s.", summary, args.output_dir)
-    return 0
 
 
 def _agreed(runs: Sequence[Path], records: Sequence[dict[str, Any]], key: str) -> Any:

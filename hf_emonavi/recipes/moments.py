@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerState
 
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.state import State, moments
-from hf_emonavi.recipes.storage import FORMAT_VERSION, refuse_newer
+from hf_emonavi.runs.storage import FORMAT_VERSION, refuse_newer
 from hf_emonavi.trainer import find_optimizer
 from hf_emonavi.trainer.zero import ZeroEngine
 

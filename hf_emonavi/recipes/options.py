@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import difflib
 import json
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +12,8 @@ from typing import Any, Literal, NoReturn
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.data.files import read_separator
-from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.options import DataOptions, option
+from hf_emonavi.errors import UserError, require_at_least
 
 CHANGED_DEFAULTS = {"optim": "emonavi", "logging_steps": 10, "save_steps": 100, "save_total_limit": 2}
 LORA_DEFAULTS: dict[str, Any] = {
@@ -34,67 +32,38 @@ HELP = {
 }
 
 
-def _option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
-
-
 @dataclass
-class Options:
+class Options(DataOptions):
     """What all recipes take besides `TrainingArguments`."""
 
     _argument_group_name = "model and data"
 
-    model_name_or_path: str = _option("", "The model: a Hub name or a folder. Required, unless --adapter names it.")
-    model_revision: str | None = _option(None, "A branch, tag or commit of a Hub model.")
-    adapter: str | None = _option(None, "The folder of a LoRA adapter to go on from. `full` folds it into the model.")
-    blocks: str = _option("all", "The blocks to train: 'all', 'top N', or a range from 0 such as '2-5'.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _option(
+    model_name_or_path: str = option("", "The model: a Hub name or a folder. Required, unless --adapter names it.")
+    model_revision: str | None = option(None, "A branch, tag or commit of a Hub model.")
+    adapter: str | None = option(None, "The folder of a LoRA adapter to go on from. `full` folds it into the model.")
+    blocks: str = option("all", "The blocks to train: 'all', 'top N', or a range from 0 such as '2-5'.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The type of the model's weights. auto is float32, or bfloat16 for LoRA's frozen base under --bf16."
     )
-    train_file: str | None = _option(None, "A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a saved dataset.")
-    eval_file: str | None = _option(None, "Held-out rows. Without any, some training rows are held out.")
-    dataset_name: str | None = _option(None, "A Hub dataset, in place of --train_file.")
-    dataset_config: str | None = _option(None, "The dataset's configuration.")
-    dataset_train_split: str = _option("train", "The dataset's split to train on.")
-    dataset_eval_split: str | None = _option(None, "Its held-out split; 'validation', if it has one.")
-    prompt_column: str | None = _option(None, "The column of prompts, unless it has a usual name.")
-    response_column: str | None = _option(None, "The column of responses, unless it has a usual name.")
-    text_column: str | None = _option(None, "A column of text: all of it is learned, unless there is a label.")
-    label_column: str | None = _option(None, "The column of class names, to train a classifier.")
-    shard: str | None = _option(None, "'I/N' trains on the I-th of N parts of the data, from 1, for a later merge.")
-    separator: str | None = _option(None, "A table's separator, one character or 'tab', if the header hides it.")
-    max_length: int | None = _option(None, "The most tokens in an example: 1024, or the model's limit if lower.")
-    overwrite_output_dir: bool = _option(False, "Delete the run in --output_dir and start afresh.")
+    overwrite_output_dir: bool = option(False, "Delete the run in --output_dir and start afresh.")
 
     def __post_init__(self) -> None:
         if not self.model_name_or_path and not self.adapter:
             raise UserError("Name the model with --model_name_or_path.")
-        if (self.train_file is None) == (self.dataset_name is None):
-            raise UserError("Name the training data with either --train_file or --dataset_name.")
-        self.separator = read_separator(self.separator)
-        require_at_least(2, max_length=self.max_length)
-
-    def columns(self) -> Columns:
-        return Columns(self.prompt_column, self.response_column, self.text_column, self.label_column)
-
-    def shard_of(self) -> tuple[int, int]:
-        match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "1/1")
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise UserError(f"--shard must be I/N with I from 1 to N, such as 1/2; got {self.shard!r}.")
-        return int(match[1]), int(match[2])
+        super().__post_init__()
 
 
 @dataclass
 class LoraOptions(Options):
     """The LoRA recipe's further settings. Those left out are --adapter's, or else the defaults."""
 
-    lora_r: int | None = _option(None, "The adapter's rank. (default: 16)")
-    lora_alpha: float | None = _option(None, "The adapter's scale is alpha / r. (default: twice the rank)")
-    lora_dropout: float | None = _option(None, "Dropout on the adapter's input. (default: 0)")
+    lora_r: int | None = option(None, "The adapter's rank. (default: 16)")
+    lora_alpha: float | None = option(None, "The adapter's scale is alpha / r. (default: twice the rank)")
+    lora_dropout: float | None = option(None, "Dropout on the adapter's input. (default: 0)")
     lora_target_modules: list[str] | None = field(
         default=None, metadata={"help": "The names of the layers to adapt. (default: all-linear)"}
     )
-    load_in_4bit: bool = _option(False, "Keep the frozen base in 4 bits. Needs the 4bit extra.")
+    load_in_4bit: bool = option(False, "Keep the frozen base in 4 bits. Needs the 4bit extra.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,20 +78,13 @@ class LoraOptions(Options):
 class LayeredOptions(LoraOptions):
     """What a stage of the layered recipe takes besides. `layered.py` turns each into one of the other two."""
 
-    method: Literal["lora", "continue", "full"] = _option(
+    method: Literal["lora", "continue", "full"] = option(
         "lora", "What a stage trains: a new adapter over the earlier ones, what the last stage did, or whole weights."
     )
-    replay: float = _option(0.25, "Examples of earlier stages to mix in, for each new example.")
+    replay: float = option(0.25, "Examples of earlier stages to mix in, for each new example.")
 
 
 RECIPES: dict[str, type[Options]] = {"lora": LoraOptions, "full": Options, "layered": LayeredOptions}
-
-
-def require_at_least(lowest: float, **values: float | None) -> None:
-    """Refuse any of the named settings that is given and too low."""
-    for name, value in values.items():
-        if value is not None and not value >= lowest:
-            raise UserError(f"--{name} must be at least {lowest}; got {value}.")
 
 
 class _Parser(HfArgumentParser):

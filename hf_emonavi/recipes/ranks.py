@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 T = TypeVar("T")
 

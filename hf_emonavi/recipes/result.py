@@ -7,13 +7,16 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from hf_emonavi.recipes import adapters, card, moments, report
+from hf_emonavi.models import adapters
+from hf_emonavi.recipes import card, moments
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
 from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.records import LABELS, RESULTS
 from hf_emonavi.recipes.schedule import Schedule, by_length
 from hf_emonavi.recipes.trainer import RecipeTrainer, writing
+from hf_emonavi.runs import report
+from hf_emonavi.runs.card import last_part
+from hf_emonavi.runs.records import LABELS, RESULTS
 from hf_emonavi.trainer import card_section
 
 logger = logging.getLogger(__name__)
@@ -100,7 +103,7 @@ def _history_line(job: Job, results: dict[str, Any]) -> str:
     blocks = "" if options.blocks == "all" else f" (blocks: {options.blocks})"
     shard = f" (shard {options.shard})" if options.shard else ""
     return (
-        f"{'Stage' if job.stage.names else 'Run'} {card.last_part(job.args.output_dir)} trained {trained}{blocks} on "
+        f"{'Stage' if job.stage.names else 'Run'} {last_part(job.args.output_dir)} trained {trained}{blocks} on "
         f"{card.data_name(job)}{shard} for {results['result_step']} steps, to a held-out loss of "
         f"{results['eval_loss']:.4f}."
     )

@@ -1,48 +1,26 @@
 """Run a recipe from start to finish, or from wherever the same command left it."""
 
 import logging
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import identity
-from hf_emonavi.recipes.folder import CHOICES, Past, RunFolder
-from hf_emonavi.recipes.hub import upload
-from hf_emonavi.recipes.job import Job, Stage, prepare
-from hf_emonavi.recipes.options import parse
-from hf_emonavi.recipes.ranks import leave_group_at_exit, on_first
+from hf_emonavi.recipes.job import Job
+from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.result import stage_result
 from hf_emonavi.recipes.schedule import Schedule, plan_schedule
 from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.recipes.trainable import build_model
-from hf_emonavi.recipes.trainer import EmoNaviRecipeTrainer, Interrupted, RecipeTrainer
-from hf_emonavi.trainer import TrainingFailed, is_emonavi
+from hf_emonavi.recipes.trainer import EmoNaviRecipeTrainer, RecipeTrainer
+from hf_emonavi.runs.folder import CHOICES, Past, RunFolder
+from hf_emonavi.runs.hub import upload
+from hf_emonavi.runs.records import differences
+from hf_emonavi.trainer import is_emonavi
 
 logger = logging.getLogger(__name__)
-
-
-def run(recipe: str, argv: Sequence[str]) -> int:
-    """Run `lora` or `full` with these flags, and return the exit status."""
-    values = parse(recipe, argv)
-    return exit_status(lambda request: execute(prepare(recipe, values, Stage()), request), values)
-
-
-def exit_status(work: Callable[[StopRequest], None], values: dict[str, Any]) -> int:
-    """Do a command's work, and say how to go on if a signal ends it."""
-    status = 0
-    try:
-        work(StopRequest())
-    except Interrupted as stop:
-        unless = " without --overwrite_output_dir" if values.get("overwrite_output_dir") else ""
-        logger.info("Interrupted, and saved as %s. The same command%s continues.", stop.checkpoint, unless)
-        status = 128 + stop.signal
-    except TrainingFailed as error:
-        raise UserError(str(error)) from None
-    leave_group_at_exit()
-    return status
 
 
 def execute(job: Job, request: StopRequest) -> None:
@@ -79,7 +57,7 @@ def _is_finished(past: Past, schedule: Schedule, folder: RunFolder, record: dict
     finished, files = (past.record["finished"], past.record.get("files", [])) if past.record else (None, [])
     if finished == _goal(schedule) and all((folder.path / name).exists() for name in files):
         return True
-    if finished and record["stages"] and (changes := identity.differences(finished, _goal(schedule))):
+    if finished and record["stages"] and (changes := differences(finished, _goal(schedule))):
         raise UserError(f"it is finished, and its length has changed: {'; '.join(changes)}. Add a stage instead.")
     if past.checkpoint is None:
         if finished:

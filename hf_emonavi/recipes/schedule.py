@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from transformers import TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
+from hf_emonavi.data.corpus import Corpus
 from hf_emonavi.data.split import FEWEST
 from hf_emonavi.data.tokens import column, take
-from hf_emonavi.recipes.corpus import Corpus
 from hf_emonavi.trainer import is_emonavi, resolve
 from hf_emonavi.trainer.settings import parse_optim_args
 

@@ -12,10 +12,10 @@ from peft.utils.integrations import gather_params_ctx
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import adapters, blocks
+from hf_emonavi.errors import UserError
+from hf_emonavi.models import adapters, blocks
+from hf_emonavi.models.base import load_weights
 from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.models import load_weights
 from hf_emonavi.recipes.options import LoraOptions
 
 

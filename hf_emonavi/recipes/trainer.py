@@ -1,4 +1,4 @@
-"""The Trainer of the recipes: a token-weighted loss, checkpoints that are whole or ignored, and a clean stop."""
+"""The Trainer of the recipes: checkpoints that are whole or ignored, the best of them, and a clean stop."""
 
 import contextlib
 import logging
@@ -9,26 +9,22 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi import EmoNaviTrainer
-from hf_emonavi.data.batches import Collator, split_batch
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import checkpoints, chunks, losses, moments
-from hf_emonavi.recipes.checkpoints import Checkpoint
+from hf_emonavi.errors import UserError
+from hf_emonavi.recipes import moments
 from hf_emonavi.recipes.job import Job
+from hf_emonavi.recipes.loss_trainer import LossTrainer
 from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.schedule import Schedule
 from hf_emonavi.recipes.signals import StopRequest
+from hf_emonavi.runs import checkpoints
+from hf_emonavi.runs.checkpoints import Checkpoint
 from hf_emonavi.trainer import find_optimizer
 from hf_emonavi.trainer.bridge import own_tensor_names
 
 logger = logging.getLogger(__name__)
-
-# On a CPU, a pass through the model has a fixed cost of about this many tokens: reading the weights, and Python.
-CPU_PASS_TOKENS = 64
-# A model with fewer weights spends its time in Python, however many tokens are padding.
-SMALLEST_SPLIT_MODEL = 10_000_000
 
 
 @contextlib.contextmanager
@@ -44,7 +40,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-class RecipeTrainer(Trainer):
+class RecipeTrainer(LossTrainer):
     """For any optimizer. `record` is stored with each checkpoint; `start` is the checkpoint to continue from."""
 
     def __init__(
@@ -54,27 +50,9 @@ class RecipeTrainer(Trainer):
         # Trainer would delete older checkpoints before this one is sealed, and count broken ones among those it keeps.
         self._keep, args.save_total_limit = args.save_total_limit, None
         args.eval_on_start = args.eval_on_start and start is None
-        super().__init__(
-            model=model,
-            args=args,
-            train_dataset=job.corpus.train,
-            eval_dataset=schedule.watched,
-            processing_class=job.base.tokenizer,
-            data_collator=Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels)),
-            compute_metrics=losses.mean_scores,
-        )
-        self._loss_shifts_labels = False  # Trainer is to count every label: a row's first token never has one.
+        super().__init__(model=model, job=job, eval_dataset=schedule.watched)
         self._schedule, self._record, self._start, self._moments = schedule, record, start, job.stage.moments
         self._folder = Path(args.output_dir)
-        head: Any = None if args.torch_compile or job.corpus.labels else model.get_output_embeddings()
-        # Those engines gather the output layer, and reduce its gradient, around one call of it.
-        chunkable = hasattr(head, "out_features") and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        with self.accelerator.autocast():
-            in_chunks = chunkable and chunks.has_plain_logits(model, head)
-        self._scorer = losses.Scorer(head, in_chunks, args.label_smoothing_factor)
-        self.compute_loss_func = self._scorer.share_of_step
-        alone_on_cpu = args.device.type == "cpu" and args.world_size == 1 and not self.is_deepspeed_enabled
-        self._splits = alone_on_cpu and not args.torch_compile and model.num_parameters() >= SMALLEST_SPLIT_MODEL
         by_age = self.is_deepspeed_enabled and moments.exist(self._moments)
         self._by_age = start.marker.get("by_age", False) if start else by_age
         self.first_step = self._saved_step = start.step if start else 0
@@ -117,27 +95,10 @@ class RecipeTrainer(Trainer):
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
         return (0 if self.first_step >= self._schedule.max_steps else epochs, *rest)
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        """Accumulate over rows of like length, where that spares more padding than the further passes cost."""
-        step = super().training_step
-        parts = split_batch(inputs, CPU_PASS_TOKENS) if self._splits else [inputs]
-        return torch.stack([step(model, part, num_items_in_batch) for part in parts]).sum()
-
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with self._scorer.sparing(inputs["labels"]):
-            return super().compute_loss(model, inputs, *args, **kwargs)
-
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         # Starting a DataLoader draws a random number, which would change the dropout of every later step.
         with torch.random.fork_rng(devices=[]):
             return dict(super().evaluate(*args, **kwargs))
-
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Any, ...]:
-        """Sums and counts by row. Trainer's mean of batch means would depend on the batch size."""
-        inputs = self._prepare_inputs(inputs)
-        labels = inputs.pop("labels")
-        with torch.no_grad(), self.compute_loss_context_manager(), self._scorer.sparing(labels):
-            return None, *self._scorer.row_scores(model(**inputs).logits, labels)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step

@@ -7,11 +7,11 @@ from tokenizers import processors
 
 from hf_emonavi.data.batches import Collator, group_by_length
 from hf_emonavi.data.chat import ChatFormat, ensure_template
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.sources import load_file
 from hf_emonavi.data.split import held_out_size, hold_out
 from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
+from hf_emonavi.errors import UserError
 from tests.recipes import tiny
 
 EACH = "{% for m in messages %}"

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from hf_emonavi import cli
 from hf_emonavi.data.arrow import load_splits
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import MAX_NESTING, MAX_ROW_CHARS, SEPARATORS, read_records
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.rows import to_rows
 from hf_emonavi.data.sources import load_file, load_split
+from hf_emonavi.errors import UserError
 
 AWKWARD = [
     ["NA", "007"],

@@ -2,7 +2,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import report
+from hf_emonavi.runs import report
 from tests.data.conftest import private_datasets_cache  # noqa: F401
 from tests.recipes import tiny
 

@@ -20,8 +20,8 @@ pytestmark = pytest.mark.processes
 
 def on_each_rank(argv, signal_at=None):
     """The command's exit status, and the engine that really trained. Only the last rank gets the signal."""
-    from hf_emonavi.recipes import chunks
     from hf_emonavi.recipes.trainer import RecipeTrainer
+    from hf_emonavi.tasks import chunks
 
     chunks.MOST_LOGITS.update(cpu=2000, cuda=2000)  # as a real model's logits would be split
     engines = []

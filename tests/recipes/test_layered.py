@@ -8,8 +8,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from hf_emonavi.recipes import adapters, moments
-from hf_emonavi.recipes.corpus import with_replay
+from hf_emonavi.data.corpus import with_replay
+from hf_emonavi.models import adapters
+from hf_emonavi.recipes import moments
 from hf_emonavi.recipes.job import Stage, prepare
 from tests import launch
 from tests.recipes import forks, stock, tiny

@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from hf_emonavi.recipes import adapters, whole_models
+from hf_emonavi.models import adapters, whole_models
 from tests.recipes import stock, tiny
 from tests.recipes.test_classification import scores_by_the_cards_own_example
 from tests.recipes.test_training import history

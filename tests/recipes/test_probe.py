@@ -2,8 +2,8 @@
 
 import pytest
 
-from hf_emonavi.recipes import probe
 from hf_emonavi.recipes.options import parse
+from hf_emonavi.tangent import probe
 from tests.recipes import tiny
 
 

@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import report
+from hf_emonavi.runs import report
 from tests.recipes import tiny
 from tests.recipes.test_layered import flags
 from tests.recipes.test_training import history

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import DefaultFlowCallback, GPTNeoXConfig, GPTNeoXForCausalLM
 
 from benchmarks import kills
-from hf_emonavi.recipes import checkpoints
+from hf_emonavi.runs import checkpoints
 from tests.recipes import forks, tiny
 
 

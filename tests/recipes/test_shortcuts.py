@@ -5,8 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, DefaultFlowCallback, Gemma2Config, LlamaForCausalLM
 
 from hf_emonavi.data.batches import Collator
-from hf_emonavi.recipes import chunks, trainer
+from hf_emonavi.recipes import loss_trainer
 from hf_emonavi.recipes.job import Stage, prepare
+from hf_emonavi.tasks import chunks
 from tests.recipes import stock, tiny
 from tests.recipes.test_training import history
 
@@ -31,8 +32,8 @@ def test_loss_and_gradients_equal_the_models_own_on_the_padded_batch(recipes, tm
         gradients.update({name: param.grad.clone() for name, param in model.named_parameters()})
 
     monkeypatch.setattr(DefaultFlowCallback, "on_pre_optimizer_step", keep_gradients)
-    monkeypatch.setattr(trainer, "SMALLEST_SPLIT_MODEL", 0)
-    monkeypatch.setattr(trainer, "CPU_PASS_TOKENS", 2)
+    monkeypatch.setattr(loss_trainer, "SMALLEST_SPLIT_MODEL", 0)
+    monkeypatch.setattr(loss_trainer, "CPU_PASS_TOKENS", 2)
     run = recipes("full", max_steps=1, logging_steps=1, **values)
     assert history(run, "loss") == pytest.approx([expected.item()], abs=1e-5)
     assert history(run, "emo/ema_short") == pytest.approx([expected.item()], abs=1e-5)
@@ -64,8 +65,8 @@ def test_no_padding_and_no_unsupervised_logit_is_computed(recipes, tmp_path, mon
         return output
 
     monkeypatch.setattr(LlamaForCausalLM, "forward", counting_forward)
-    monkeypatch.setattr(trainer, "SMALLEST_SPLIT_MODEL", 0)
-    monkeypatch.setattr(trainer, "CPU_PASS_TOKENS", 0.5)
+    monkeypatch.setattr(loss_trainer, "SMALLEST_SPLIT_MODEL", 0)
+    monkeypatch.setattr(loss_trainer, "CPU_PASS_TOKENS", 0.5)
     data = tiny.write_rows(tmp_path / "a.jsonl", rows)
     recipes("full", train_file=data, eval_file=data, max_steps=1, remove_unused_columns=False)
     padding, logits = map(sum, zip(*counts, strict=True))

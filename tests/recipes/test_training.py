@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import hub
+from hf_emonavi.runs import hub
 from tests.recipes import stock, tiny
 
 ROOT = Path(__file__).parents[2]

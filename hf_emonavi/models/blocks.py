@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 
 def choose(spec: str, count: int) -> range:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_emonavi.recipes.storage import flush, read_record, write_record
+from hf_emonavi.runs.storage import flush, read_record, write_record
 
 MARKER = "emonavi_checkpoint.json"
 

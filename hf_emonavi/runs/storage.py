@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 FORMAT_VERSION = 1
 

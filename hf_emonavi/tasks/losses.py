@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers import EvalPrediction
 
 from hf_emonavi.data.tokens import IGNORED
-from hf_emonavi.recipes import chunks
+from hf_emonavi.tasks import chunks
 
 
 def _targets(labels: Tensor) -> Tensor:

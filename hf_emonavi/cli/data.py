@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hf_emonavi.data.errors import UserError
 from hf_emonavi.data.files import Record, read_records, read_separator
 from hf_emonavi.data.layouts import Columns, listed
 from hf_emonavi.data.rows import to_rows
+from hf_emonavi.errors import UserError
 
 logger = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from transformers import set_seed
 
 from hf_emonavi.data.batches import Collator
 from hf_emonavi.optim import CLASSES
-from hf_emonavi.recipes import losses
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.trainable import build_model
 from hf_emonavi.tangent import Trace, trace
 from hf_emonavi.tangent.training import Run
+from hf_emonavi.tasks import losses
 from hf_emonavi.trainer.head import output_layer
 
 Weights = dict[str, Tensor]

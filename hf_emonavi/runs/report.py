@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import checkpoints
-from hf_emonavi.recipes.records import RESULTS, last_stage, record_of
+from hf_emonavi.errors import UserError
+from hf_emonavi.runs import checkpoints
+from hf_emonavi.runs.records import RESULTS, last_stage, record_of
 
 FILE = "report.html"
 STATE = "trainer_state.json"
@@ -147,19 +147,3 @@ def write(runs: Sequence[Run], path: Path) -> None:
     path.write_text(PAGE.format(title=title, rows="\n".join(rows), plot=_plot(logs, colours)), encoding="utf-8")
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="emonavi report", description="Plot one run, or compare several.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the --output_dir of a recipe or a Trainer")
-    parser.add_argument("--output", "-o", type=Path, help=f"default: {FILE} in the one RUN, or else here")
-    args = parser.parse_args(argv)
-    runs = []
-    for given in (path.resolve() for path in args.runs):
-        folder = last_stage(given)
-        earlier = [(name, folder.parent / name) for name in record_of(folder).get("stages", [])[:-1]]
-        namesakes = sum(path.resolve().name == given.name for path in args.runs) > 1
-        name = f"{given.parent.name}/{given.name}" if namesakes else given.name
-        runs.append(Run(name, [*(stage for stage in earlier if stage[1].is_dir()), (folder.name, folder)]))
-    output = args.output or (args.runs[0] / FILE if len(runs) == 1 else Path(FILE))
-    write(runs, output)
-    print(output)
-    return 0

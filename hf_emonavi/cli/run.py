@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 USAGE = "usage: emonavi run SCRIPT [ARGUMENT ...]\n       emonavi run -m MODULE [ARGUMENT ...]"
 

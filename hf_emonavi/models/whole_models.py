@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 SHARD_BYTES = 1 << 30  # The most of the result that is in memory at once, beside one tensor of each model.
 # What may differ between two fine-tunes of one model.

@@ -8,12 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes import checkpoints
-from hf_emonavi.recipes.checkpoints import Checkpoint
-from hf_emonavi.recipes.identity import differences
-from hf_emonavi.recipes.records import LABELS, RECORD, RESULTS
-from hf_emonavi.recipes.storage import flush, read_record, write_record
+from hf_emonavi.errors import UserError
+from hf_emonavi.runs import checkpoints
+from hf_emonavi.runs.checkpoints import Checkpoint
+from hf_emonavi.runs.records import differences
+from hf_emonavi.runs.records import LABELS, RECORD, RESULTS
+from hf_emonavi.runs.storage import flush, read_record, write_record
 
 logger = logging.getLogger(__name__)
 

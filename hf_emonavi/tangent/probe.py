@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.rate import TANGENT_RATE
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.job import Stage, prepare
-from hf_emonavi.recipes.options import parse
-from hf_emonavi.recipes.short_run import Course, Probed, ShortRun
+from hf_emonavi.tangent.short_run import Course, Probed, ShortRun
 from hf_emonavi.trainer import is_emonavi, resolve
 
 DEFAULTS = {"max_steps": 32, "output_dir": "runs/probe"}
@@ -122,18 +119,3 @@ def plot(probed: Probed, path: Path) -> None:
     outlook.plot([1], [probed.held_out_loss], "o")
     outlook.set(title="Held-out loss, measured and predicted", xlabel="multiple of the rate", xlim=(0.65, 1.45))
     figure.savefig(path, dpi=110)
-
-
-def main(argv: Sequence[str]) -> int:
-    values = parse("lora", argv)
-    path = Path(values.get("output_dir", DEFAULTS["output_dir"]), PLOT).expanduser()
-    if path.exists() and not values.get("overwrite_output_dir"):
-        raise UserError(f"{path} exists. Choose another --output_dir, or add --overwrite_output_dir to replace it.")
-    run, options = set_up(values)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tqdm(total=run.steps, desc="Probing") as bar:
-        probed = run.probe(bar.update, **options)
-    print(describe(probed))
-    plot(probed, path)
-    print(f"Plot: {path}")
-    return 0

@@ -8,19 +8,19 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.errors import UserError
 
 # Each command's module, which is imported only when it runs, and its job.
 COMMANDS = {
-    "lora": ("recipes.run", "fine-tune a model with a LoRA adapter"),
-    "full": ("recipes.run", "fine-tune all of its weights"),
-    "layered": ("recipes.layered", "fine-tune in stages, each on the result of the last"),
-    "data": ("data.show", "print a file's rows as training will read them"),
-    "merge": ("recipes.merge", "combine independent runs"),
-    "generate": ("recipes.generate", "try the result of a run"),
-    "report": ("recipes.report", "plot one run, or compare several"),
-    "probe": ("recipes.probe", "check a short LoRA run for stability, and which way its rate should go"),
-    "run": ("launcher", "run an unchanged training script with optim=emonavi registered"),
+    "lora": ("train", "fine-tune a model with a LoRA adapter"),
+    "full": ("train", "fine-tune all of its weights"),
+    "layered": ("layered", "fine-tune in stages, each on the result of the last"),
+    "data": ("data", "print a file's rows as training will read them"),
+    "merge": ("merge", "combine independent runs"),
+    "generate": ("generate", "try the result of a run"),
+    "report": ("report", "plot one run, or compare several"),
+    "probe": ("probe", "check a short LoRA run for stability, and which way its rate should go"),
+    "run": ("run", "run an unchanged training script with optim=emonavi registered"),
 }
 
 
@@ -34,14 +34,14 @@ class _StandardError(logging.Handler):
 
 
 def _show_log() -> None:
-    for name in ("hf_emonavi.data", "hf_emonavi.recipes"):
-        logger = logging.getLogger(name)
+    for package in ("data", "tasks", "models", "runs", "recipes", "cli"):
+        logger = logging.getLogger(f"hf_emonavi.{package}")
         logger.handlers, logger.propagate = [_StandardError()], False
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 def _dispatch(command: str, argv: Sequence[str]) -> int:
-    module = importlib.import_module(f"hf_emonavi.{COMMANDS[command][0]}")
+    module = importlib.import_module(f"hf_emonavi.cli.{COMMANDS[command][0]}")
     return int(module.run(command, argv) if command in ("lora", "full") else module.main(argv))
 
 

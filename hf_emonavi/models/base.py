@@ -18,8 +18,7 @@ from transformers.models.auto import modeling_auto as auto
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_emonavi.data.digests import digest_files
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes.options import Options
+from hf_emonavi.errors import UserError
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -61,22 +60,27 @@ def load_weights(name: str, revision: str | None, labels: Sequence[str], **setti
 
 
 class BaseModel:
-    """The model that the options name. `weights` is the folder of a later stage of it, to be used in its place."""
+    """The model to train. `weights` is the folder of a later stage of it, to be used in its place."""
 
-    def __init__(self, options: Options, classify: bool, weights: Path | None = None) -> None:
-        self.origin = locate(options.model_name_or_path)
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        classify: bool,
+        weights: Path | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        self.origin = locate(name)
         self.name = str(weights.absolute()) if weights else self.origin
-        self.revision = None if weights else options.model_revision
+        self.revision = None if weights else revision
         self.is_local = os.path.isdir(self.name)
-        self._max_length = options.max_length
+        self._max_length = max_length
         if self.is_local and not Path(self.name, CONFIG_NAME).is_file():
             raise UserError(f"{self.name} has no {CONFIG_NAME}. If it is an adapter, give it as --adapter.")
         with loading(self.origin):
             self.config = AutoConfig.from_pretrained(self.name, revision=self.revision)
             _check_kind(self.config, self.origin, classify)
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.origin, revision=options.model_revision
-            )
+            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(self.origin, revision=revision)
         if not self.tokenizer.is_fast or not self.tokenizer.tokenize("a"):
             raise UserError(f"{self.origin} has no tokenizer that the tokenizers library can load.")
         if classify and self.tokenizer.pad_token is None:

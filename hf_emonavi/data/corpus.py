@@ -13,11 +13,11 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_emonavi.data.arrow import choose_split, load_splits
 from hf_emonavi.data.digests import digest
-from hf_emonavi.data.errors import UserError
+from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.sources import load_file, load_split
 from hf_emonavi.data.split import hold_out
 from hf_emonavi.data.tokens import Encoder, column, take, tokenize
-from hf_emonavi.recipes.options import Options
+from hf_emonavi.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Corpus:
     replayed: int = 0  # How many of the training examples are from earlier stages.
 
 
-def read_sources(options: Options) -> tuple[Source, Source | None]:
+def read_sources(options: DataOptions) -> tuple[Source, Source | None]:
     """The training rows, and the held-out rows if the user has any."""
     columns = options.columns()
 

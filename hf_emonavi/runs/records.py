@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from hf_emonavi.data.errors import UserError
-from hf_emonavi.recipes.checkpoints import MARKER
-from hf_emonavi.recipes.storage import read_record
+from hf_emonavi.errors import UserError
+from hf_emonavi.runs.checkpoints import MARKER
+from hf_emonavi.runs.storage import read_record
 
 RECORD = "emonavi_run.json"
 RESULTS = "all_results.json"
+MOMENTS = "moments.pt"
 LABELS = "labels.json"
 
 
@@ -34,3 +35,15 @@ def last_stage(folder: Path) -> Path:
     )
     stages = {path: record["stages"] for path, record in records.items() if record.get("finished") and record["stages"]}
     return max(stages, key=lambda path: len(stages[path]), default=folder)
+
+
+def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """One phrase for each entry that differs."""
+
+    def shown(value: Any) -> str:
+        return "not set" if value is None else str(value)
+
+    keys = [key for key in saved if key in now and saved[key] != now[key]]
+    return [f"{key} was {shown(saved[key])} and is now {shown(now[key])}" for key in keys]
+
+

@@ -1,0 +1,49 @@
+"""The flags that name the data and say how to read it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_emonavi.data.files import read_separator
+from hf_emonavi.data.layouts import Columns
+from hf_emonavi.errors import UserError, require_at_least
+
+
+def option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class DataOptions:
+    train_file: str | None = option(None, "A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a saved dataset.")
+    eval_file: str | None = option(None, "Held-out rows. Without any, some training rows are held out.")
+    dataset_name: str | None = option(None, "A Hub dataset, in place of --train_file.")
+    dataset_config: str | None = option(None, "The dataset's configuration.")
+    dataset_train_split: str = option("train", "The dataset's split to train on.")
+    dataset_eval_split: str | None = option(None, "Its held-out split; 'validation', if it has one.")
+    prompt_column: str | None = option(None, "The column of prompts, unless it has a usual name.")
+    response_column: str | None = option(None, "The column of responses, unless it has a usual name.")
+    text_column: str | None = option(None, "A column of text: all of it is learned, unless there is a label.")
+    label_column: str | None = option(None, "The column of class names, to train a classifier.")
+    shard: str | None = option(None, "'I/N' trains on the I-th of N parts of the data, from 1, for a later merge.")
+    separator: str | None = option(None, "A table's separator, one character or 'tab', if the header hides it.")
+    max_length: int | None = option(None, "The most tokens in an example: 1024, or the model's limit if lower.")
+
+    def __post_init__(self) -> None:
+        if (self.train_file is None) == (self.dataset_name is None):
+            raise UserError("Name the training data with either --train_file or --dataset_name.")
+        self.separator = read_separator(self.separator)
+        require_at_least(2, max_length=self.max_length)
+
+    def columns(self) -> Columns:
+        return Columns(self.prompt_column, self.response_column, self.text_column, self.label_column)
+
+    def identity(self) -> dict[str, Any]:
+        """The flags that must stay the same for a run to be continued, besides those that shape its rows."""
+        return {"--shard": self.shard}
+
+    def shard_of(self) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "1/1")
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise UserError(f"--shard must be I/N with I from 1 to N, such as 1/2; got {self.shard!r}.")
+        return int(match[1]), int(match[2])

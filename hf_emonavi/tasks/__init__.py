@@ -1,0 +1,1 @@
+"""What can be learned. A task is one file."""
