@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib
 import importlib.util
 import sys
@@ -13,6 +15,7 @@ from typing import Any
 from hf_emonavi.control.members import MEMBERS
 
 NAMES = {f"emo{member}": member for member in MEMBERS}
+TYPED = "_emonavi_set"  # on training arguments: the names of those that the user gave
 
 
 def _add_names(training_args: Any) -> None:
@@ -29,6 +32,26 @@ def _add_names(training_args: Any) -> None:
         enum._member_names_.append(name.upper())
         if enum(name) is not entry or entry not in list(enum):
             raise ImportError(f"hf-emonavi could not add optim={name!r} to this release of Transformers or Python.")
+
+
+def _note_typed_floats(training_args: Any) -> None:
+    """A float that the user typed is another object than its field's default, even if equal, until it is pickled."""
+    cls = training_args.TrainingArguments
+    stock = cls.__post_init__
+
+    @functools.wraps(stock)
+    def post_init(self: Any) -> None:
+        floats = (field for field in dataclasses.fields(self) if isinstance(field.default, float))
+        typed = [field.name for field in floats if getattr(self, field.name, field.default) is not field.default]
+        vars(self).setdefault(TYPED, typed)
+        stock(self)
+
+    cls.__post_init__ = post_init
+
+
+def _extend_arguments(training_args: ModuleType) -> None:
+    _add_names(training_args)
+    _note_typed_floats(training_args)
 
 
 def member_of(optim: object) -> str | None:
@@ -66,7 +89,7 @@ class _AfterImport:
 
 
 def register() -> None:
-    for name, action in (("transformers.training_args", _add_names), ("transformers.trainer", _wrap_trainer)):
+    for name, action in (("transformers.training_args", _extend_arguments), ("transformers.trainer", _wrap_trainer)):
         if name in sys.modules:
             action(sys.modules[name])
         else:

@@ -1,4 +1,7 @@
-"""All of the optimizer's scalar memory as one immutable record, and its passage from step to step."""
+"""All of the optimizer's scalar memory as one immutable record, and its passage from step to step.
+
+A step is `decide`, which sets its scalars, then the update, then `learn`. If `flaw` gives a reason, it is `skip` alone.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from hf_emonavi.control import rate, signal, stop
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
-from hf_emonavi.control.rate import Rate, Sums
+from hf_emonavi.control.rate import GroupRate, Rate, Sums
 from hf_emonavi.control.signal import Signal
 from hf_emonavi.control.stop import Stop
 
@@ -38,6 +41,7 @@ class Skips:
 class Control:
     steps: int = 0
     passes: int = 0
+    classes: int = 0  # the outputs of the layer in the head's rate group, if known
     signed: bool = False  # the loss has no floor at 0, so neither the rate nor the gain can be read from it
     sigma: float = 0.0  # as the last step used it
     gain: float = 1.0
@@ -52,10 +56,10 @@ class Control:
 def flaw(control: Control, loss: float | None, sums: Sums, options: Options) -> str | None:
     """Why this step must be left out, if it must."""
     if loss is not None and not math.isfinite(loss):
-        return NO_TOKEN if sums.l1 == 0 else BAD_LOSS
-    if not all(map(math.isfinite, (sums.l1, sums.l2, sums.slope))):
+        return NO_TOKEN if sums.l2 == 0 else BAD_LOSS
+    if not all(map(math.isfinite, (*sums.l1.values(), sums.l2, sums.slope))):
         return BAD_GRADIENT
-    if loss == 0 and sums.l1 == 0 and not (control.signed or options.signed_loss):
+    if loss == 0 and sums.l2 == 0 and not (control.signed or options.signed_loss):
         return ZERO_LOSS
     return None
 
@@ -64,40 +68,50 @@ def skip(control: Control, reason: str) -> Control:
     return replace(control, skips=Skips(control.skips.total + 1, control.skips.in_a_row + 1, reason))
 
 
-def advance(control: Control, loss: float | None, sums: Sums, automatic: bool, options: Options) -> Control:
-    """The record after a step that has no flaw. A step with no loss has σ = 0 and leaves the signal alone."""
+def needs_own_loss(options: Options) -> bool:
+    """The paper's gain answers the loss of the very step that it scales."""
+    return options.signal != "scale_free"
+
+
+def decide(control: Control, options: Options, loss: float | None = None, has_loss: bool = True) -> Control:
+    """The record with the next step's scalars. They come from earlier steps, and from `loss` if `needs_own_loss`.
+
+    A step with no loss has σ = 0.
+    """
     control = replace(control, steps=control.steps + 1, sigma=0.0, gain=1.0, skips=Skips(control.skips.total))
-    if loss is None:
-        return control
-    after = signal.advance(control.signal, loss, options)
-    needs_floor = automatic or options.signal == "scale_free"
-    if control.signed or options.signed_loss or (loss < 0 and needs_floor):
-        return replace(control, signed=True, signal=after)
-    gain = signal.gain(after.sigma, options)
-    paper_stop = options.stop_rule == "paper"
+    if not has_loss or control.signed or options.signed_loss:
+        return replace(control, signed=control.signed or options.signed_loss)
+    heard = signal.advance(control.signal, loss, options) if loss is not None and needs_own_loss(options) else None
+    sigma = (heard or control.signal).sigma
+    gain = signal.gain(sigma, options)
     return replace(
         control,
-        sigma=after.sigma,
+        sigma=sigma,
         gain=gain,
         stalled=control.stalled + 1 if gain < STALLED_GAIN else 0,
-        signal=after,
-        rate=rate.advance(control.rate, control.signal, after, loss, sums, control.passes, options),
-        stop=stop.after_sigma(control.stop, after.sigma) if paper_stop else stop.after_loss(control.stop, loss),
-        shadow=_age(control.shadow, after.sigma, options),
+        rate=rate.plan(control.rate, control.signal.count + 1, control.classes),
+        shadow=_age(control.shadow, sigma, options),
     )
 
 
-def ahead(control: Control) -> tuple[Control, Control]:
-    """What the next step will go by, before its gain and trust: for a loss with a floor, and for one without."""
-    control = replace(control, steps=control.steps + 1, sigma=0.0, gain=1.0)
-    return replace(control, rate=rate.plan(control.rate, control.signal.count + 1)), replace(control, signed=True)
+def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: Options) -> Control:
+    """The record after the update. `control` is what `decide` gave for it."""
+    heard = signal.advance(control.signal, loss, options)
+    if control.signed or (loss < 0 and (automatic or options.signal == "scale_free")):
+        return replace(control, signed=True, signal=heard)
+    found = rate.learn(control.rate, heard.count, loss, sums, control.passes, options)
+    paper_stop = options.stop_rule == "paper"
+    return replace(
+        control,
+        signal=heard,
+        rate=rate.steer(found, heard.count, sums.slope, control.classes, options),
+        stop=stop.after_sigma(control.stop, heard.sigma) if paper_stop else stop.after_loss(control.stop, loss),
+    )
 
 
-def steer(control: Control, slope: float, options: Options) -> Control:
-    """The end of a step that had a loss. No update needs its own slope, so that can be summed as the weights move."""
-    if control.signed or not math.isfinite(slope):
-        return control
-    return replace(control, rate=rate.steer(control.rate, control.signal.count, slope, options))
+def restarted(control: Control) -> Control:
+    """For a new stage."""
+    return Control(classes=control.classes)
 
 
 def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
@@ -105,21 +119,15 @@ def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
     return Shadow(shadow.generation + (calm == options.shadow_max_age), calm)
 
 
-def automatic_rate(control: Control, head: bool, options: Options, pace: float = 1.0) -> float:
+def automatic_rate(control: Control, group: str, options: Options, scale: float = 1.0) -> float:
+    """η₀ of a rate group, for a tensor with this rate scale."""
     if control.signed:
         return options.fallback_lr
-    found = control.rate.head_value if head and options.head_rate else control.rate.value
-    return MEMBERS[options.member].rate_scale * pace * found
-
-
-def trust(control: Control) -> float:
-    """The weight of this step's gradient, after clipping."""
-    return 1.0 if control.signed else control.rate.trust
+    return MEMBERS[options.member].rate_scale * scale * control.rate.groups.get(group, GroupRate()).value
 
 
 def average_weight(control: Control) -> float:
-    """The cause of a distrusted loss may be the weights and not the batch, so the average keeps away from them."""
-    return trust(control) * rate.average_weight(control.rate, control.steps)
+    return rate.average_weight(control.rate, control.steps)
 
 
 def clip_divisor(norm: float, options: Options) -> float:

@@ -13,7 +13,7 @@ Betas = tuple[float, float]
 class Plan:
     """What one tensor does in one step. `optim/reference.py` has the formulas."""
 
-    direction: str  # "adam", "factor", or of the blend: "sign", "cautious", "soft"
+    direction: str  # "adam", "matrix", "factor", or of the blend: "sign", "cautious", "soft"
     betas: Betas
     blend: Betas | None = None  # if set, the momentum advances by these, whether or not the direction uses it
     factor: bool = False  # likewise the row and column statistics

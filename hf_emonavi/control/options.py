@@ -19,6 +19,7 @@ class Options:
     member: str = "navi"  # set by the class, and so not an option
     lr: float | None = None
     betas: tuple[float, float] = (0.9, 0.999)
+    direction: str = "auto"
     eps: float = 1e-8
     weight_decay: float = 0.0
     bias_correction: bool = True
@@ -64,6 +65,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "lr": 1e-3,
         "betas": (0.9, 0.999),
+        "direction": "adam",
         "weight_decay": 0.01,
         "bias_correction": False,
         "max_grad_norm": None,
@@ -106,6 +108,7 @@ _ALLOWED: dict[str, _Allowed] = {
     "alpha": _NUMBER,
     "min_gain": ("a number in [0, 1]", lambda value: _number(value) and value <= 1),
     "fallback_lr": _NUMBER,
+    "direction": _one_of("auto", "adam", "matrix"),
     "stop_rule": _one_of("plateau", "paper"),
     "path": _one_of("auto", "triton", "fused", "reference"),
     "shadow_max_age": ("a whole number above 0, or None", lambda v: v is None or (type(v) is int and v > 0)),
@@ -144,6 +147,8 @@ def build(given: Mapping[str, Any], member: str = "navi") -> Options:
     for name, members in _ONLY_FOR.items():
         if member not in members and getattr(options, name) != getattr(Options, name):
             raise ValueError(f"{name} has no effect on emo{member}, only on {', '.join(f'emo{m}' for m in members)}.")
+    if options.direction == "matrix" and not options.is_adam:
+        raise ValueError("direction='matrix' takes the place of Adam's, so it is for emonavi without amsgrad.")
     if options.decoupled_weight_decay and not options.lr:
         raise ValueError("decoupled_weight_decay divides the decay by the rate, so it needs an lr above 0.")
     return options

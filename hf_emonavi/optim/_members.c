@@ -64,7 +64,7 @@ FOR_EACH_CPU static int update_tensor(float *const *at, int64_t size, int64_t ro
             EACH(count) u[i] = plan.p * n[i] + plan.rest_p * g[i], n[i] = plan.q * n[i] + plan.rest_q * g[i];
         }
         if (direction == ADAM) {
-            float *m = at[EXP_AVG] + start, *v = at[EXP_AVG_SQ] + start;
+            float spare[SEGMENT] = {0}, *m = at[EXP_AVG] ? at[EXP_AVG] + start : spare, *v = at[EXP_AVG_SQ] + start;
             EACH(count) {
                 m[i] = s.beta1 * m[i] + s.rest1 * g[i];
                 v[i] = s.beta2 * v[i] + s.rest2 * g[i] * g[i];

@@ -8,7 +8,7 @@
 enum { L1, SQUARES, SLOPE };
 enum { CHUNK = 32768, MIN_CHUNKS_FOR_THREADS = 4 };
 enum { LANES = 32, AHEAD = 192, CACHE_LINE = 16 }; /* in words */
-/* The table is these columns of int64, one after another, with a row for each tensor. No average is address 0. */
+/* The table is these columns of int64, one after another, with a row for each tensor. No buffer is address 0. */
 enum { SIZE, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, AVERAGE, COLUMNS };
 
 typedef struct {
@@ -131,8 +131,10 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
 INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int averaged) {
     const int words = narrow ? c.size / 2 : c.size;
     float lanes[LANES] = {0};
+    float spare[LANES] = {0}; /* stands in for a first moment that is not kept, which a beta of 0 never reads */
     for (int first = 0; first < words; first += LANES) {
-        Word *w = (Word *)c.w + first, *g = (Word *)c.g + first, *m = (Word *)c.m + first, *v = (Word *)c.v + first;
+        Word *w = (Word *)c.w + first, *g = (Word *)c.g + first, *v = (Word *)c.v + first;
+        Word *m = c.m ? (Word *)c.m + first : (Word *)spare;
         const Chunk part = {w, g, m, v, averaged ? (Word *)c.mean + first : NULL, 0, c.start + 2 * first};
         for (int at = AHEAD; at < AHEAD + LANES && first + at < words; at += CACHE_LINE) {
             __builtin_prefetch(w + at), __builtin_prefetch(g + at);
@@ -156,13 +158,13 @@ FOR_EACH_CPU static void update_chunk(Chunk *c, const Scalars *s, const Phases *
     else if (c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 0, 1);
     else update_words(*c, *s, *phase, 0, 0);
     if (narrow && c->size % 2) { /* the odd one out borrows a partner */
-        uint16_t *from[5] = {c->w, c->g, c->m, c->v, c->mean ? c->mean : c->w};
+        uint16_t *from[5] = {c->w, c->g, c->m ? c->m : c->g, c->v, c->mean ? c->mean : c->w};
         uint32_t word[5];
         for (int k = 0; k < 5; k++) word[k] = from[k][c->size - 1];
         Chunk last = {word, word + 1, word + 2, word + 3, word + 4, 2, c->start + c->size - 1};
         c->sums[SLOPE] += update_words(last, *s, *phase, 1, 1);
         for (int k = 0; k < (c->mean ? 5 : 4); k++)
-            if (k != 1) from[k][c->size - 1] = (uint16_t)word[k];
+            if (from[k] != c->g) from[k][c->size - 1] = (uint16_t)word[k];
     }
 }
 

@@ -61,44 +61,17 @@ def measure(
     tl.store(sums + 2 * tl.num_programs(0) + tl.program_id(0), slope)
 
 
-@triton.jit
-def judge(totals, known, verdict):
-    """All that a step takes from its own loss and gradient: `controller.flaw`, the gain, the trust and the clipping."""
-    loss, l1 = tl.load(totals), tl.load(totals + 1) + tl.load(totals + 2)
-    squares, slope = tl.load(totals + 3), tl.load(totals + 4)
-    short, long, quickly, slowly = tl.load(known), tl.load(known + 1), tl.load(known + 2), tl.load(known + 3)
-    alpha, min_gain, max_norm = tl.load(known + 4), tl.load(known + 5), tl.load(known + 6)
-    usual, power, min_trust = tl.load(known + 7), tl.load(known + 8), tl.load(known + 9)
-    signed = tl.load(known + 10) > 0
-
-    finite = (tl.abs(loss) + l1 + squares + tl.abs(slope)) < float("inf")
-    sound = finite & (signed | (loss != 0) | (l1 != 0))
-    signed = signed | (loss < 0)
-    short, long = short + quickly * (loss - short), long + slowly * (loss - long)
-    emotion = tl.abs(alpha * (short - long) / tl.where(long == 0, float("inf"), long))
-    gain = tl.maximum(2 / (1 + tl.exp(2 * emotion)), min_gain)  # 1 − tanh
-    trust = tl.maximum(tl.exp(-power * tl.log(tl.maximum(loss / usual, 1))), min_trust)
-    clip = tl.minimum(max_norm / (tl.sqrt(squares) + 1e-6), 1)
-    tl.store(verdict, sound.to(tl.float32))
-    tl.store(verdict + 1, signed.to(tl.float32))
-    tl.store(verdict + 2, tl.where(signed, 1, gain).to(tl.float32))
-    tl.store(verdict + 3, (tl.where(signed, 1, trust) * clip).to(tl.float32))
-    tl.store(verdict + 4, tl.where(signed, 1, trust).to(tl.float32))
-
-
 @triton.jit(do_not_specialize=["rows", "phase_w", "phase_m", "phase_v", "phase_mean"])
 def update(
-    table, rows, chunks, slopes, verdict, moves,
+    table, rows, chunks, slopes, move,
     phase_w, phase_m, phase_v, phase_mean,
     NARROW: tl.constexpr, AVERAGED: tl.constexpr, ALIGNED: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     row, start, size = _place(table, chunks, ALIGNED, CHUNK)
-    size = size * tl.load(verdict).to(tl.int32)  # a vetoed step reads and writes nothing
-    move = moves + 9 * tl.load(verdict + 1).to(tl.int32)  # Move.for_kernels
-    grad_factor = tl.load(move) * tl.load(verdict + 3)
+    grad_factor = tl.load(move)  # Move.for_kernels
     beta1, rest1, beta2, rest2 = tl.load(move + 1), tl.load(move + 2), tl.load(move + 3), tl.load(move + 4)
-    eps, keep, mean_weight = tl.load(move + 5), tl.load(move + 6), tl.load(move + 8) * tl.load(verdict + 4)
-    lr = tl.load(move + 7) * tl.load(verdict + 2)
+    eps, keep, mean_weight = tl.load(move + 5), tl.load(move + 6), tl.load(move + 8)
+    lr = tl.load(move + 7)
     at = tl.arange(0, CHUNK)
     w_at = _column(table, rows, row, 1, start, NARROW, ALIGNED)
     m_at = _column(table, rows, row, 3, start, NARROW, ALIGNED)

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
 from hf_emonavi.optim.engine import shard_count
-from hf_emonavi.optim.move import Group
-from hf_emonavi.optim.state import State, local, prepare
+from hf_emonavi.optim.groups import Group, rank_axis
+from hf_emonavi.optim.state import State, buffers, local, prepare
 
 Marks = list[tuple[int, int] | None]  # which tensors the gradients were, and how often they had been written to
 
 _BYTES, _GRAD, _LAYOUT, _DTYPE = map(attrgetter, ("nbytes", "grad", "layout", "dtype"))
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -42,12 +40,12 @@ class Block:
     checked: list[tuple[list[int], list[int]]] = field(default_factory=list)  # sizes, and addresses known to have them
 
     @property
-    def pace(self) -> float:
+    def rate_scale(self) -> float:
         """A factor on its automatic rate, and so on its share of ‖g‖₁."""
-        return self.group.get("pace", 1.0)
+        return self.group.get("scale", 1.0)
 
     def columns(self) -> list[list[Tensor]]:
-        return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, *([self.averages] if self.averages else [])]
+        return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, self.averages]
 
     def count_step(self, key: str = "step") -> int:
         """Add one to each tensor's number of steps, and return it."""
@@ -85,24 +83,27 @@ def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[
     """The group's parameters that have a gradient. This runs for every tensor on every step, so it is kept lean."""
     blocks: dict[tuple[Any, ...], Block] = {}
     plain = options.member == "navi"
-    needed = {"step", *MEMBERS[options.member].elementwise, *["average"] * options.average}
-    needed |= {"shadow"} if options.use_shadow else set()
+    needed = {"step", *buffers(group, options)}
     for param in group["params"]:
         grad, sharded = param.grad, type(param) is DTensor
         if grad is None:
             if sharded and param.requires_grad and not states[param]:  # or a sharded checkpoint would not load
-                prepare(param, states[param], options)
+                prepare(param, states[param], group, options)
             continue
         if grad.layout is not torch.strided:
             raise TypeError("EmoNAVI does not support sparse gradients. Build the embedding with sparse=False.")
         state, dtype, device = states[param], param.dtype, param.device
-        sample = state.get("exp_avg", state.get("momentum", state.get("row", param)))
+        sample = state.get("exp_avg", state.get("exp_avg_sq", state.get("momentum", state.get("row", param))))
         if not state.keys() >= needed or sample.dtype is not dtype or sample.device != device:
-            prepare(param, state, options)
+            prepare(param, state, group, options)
         weight, grad, shards = (local(param), local(grad), shard_count(param)) if sharded else (param, grad, 1)
         dense = weight.is_contiguous() and grad.is_contiguous()
         matrix = not plain and weight.ndim > 1
-        counts = state["step"] if plain else (state["step"], state.get("fact_step"), state.get("factor_step"))
+        counts = (
+            (state["step"], "exp_avg" in state)
+            if plain
+            else (state["step"], state.get("fact_step"), state.get("factor_step"))
+        )
         key = (counts, device, dtype, grad.dtype, dense, matrix, shards, sharded)
         block = blocks.get(key) or blocks.setdefault(key, Block(group, dense, matrix, shards))
         block.states.append(state)
@@ -111,7 +112,7 @@ def gather(group: Group, states: dict[Tensor, State], options: Options) -> list[
     for (*_, sharded), block in blocks.items():
         columns = {"exp_avg": block.exp_avgs, "exp_avg_sq": block.exp_avg_sqs} if plain else {}
         for name, column in (columns | ({"average": block.averages} if options.average else {})).items():
-            column += [state[name].to_local() if sharded else state[name] for state in block.states]
+            column += [state[name].to_local() if sharded else state[name] for state in block.states if name in state]
     return list(blocks.values())
 
 
@@ -124,26 +125,29 @@ class Gatherer:
     def __init__(self) -> None:
         self._known: dict[int, tuple[torch.dtype, list[tuple[list[int], list[int]]]]] = {}
 
-    def __call__(self, group: Group, states: dict[Tensor, State], options: Options) -> list[Block]:
-        if id(group) in self._known and (block := self._as_before(group, states, options)):
+    def __call__(self, index: int, group: Group, states: dict[Tensor, State], options: Options) -> list[Block]:
+        if index in self._known and (block := self._as_before(index, group, states, options)):
             return [block]
-        self._known.pop(id(group), None)
+        self._known.pop(index, None)
         found = gather(group, states, options)
-        if len(found) == 1 and options.is_adam and not options.use_shadow and found[0].suits_kernels():
+        adam = options.is_adam and rank_axis(group, options) is None
+        if len(found) == 1 and adam and not options.use_shadow and found[0].suits_kernels():
             block = found[0]
             if len(block.weights) == len(group["params"]) and all(map(is_, block.weights, group["params"])):
                 block.to_update()  # checks the sizes
-                self._known[id(group)] = block.weights[0].dtype, _places(block)
+                self._known[index] = block.weights[0].dtype, _places(block)
         return found
 
-    def _as_before(self, group: Group, states: dict[Tensor, State], options: Options) -> Block | None:
-        dtype, places = self._known[id(group)]
+    def _as_before(self, index: int, group: Group, states: dict[Tensor, State], options: Options) -> Block | None:
+        dtype, places = self._known[index]
         params, grads = list(group["params"]), list(map(_GRAD, group["params"]))
         if any(map(is_, grads, repeat(None))) or set(map(_LAYOUT, grads)) != {torch.strided}:
             return None
         block = Block(group, states=list(map(states.__getitem__, params)), weights=params, grads=grads, checked=places)
         try:
-            block.exp_avgs, block.exp_avg_sqs = (list(map(itemgetter(name), block.states)) for name in _MOMENTS)
+            if group["betas"][0] or "exp_avg" in block.states[0]:
+                block.exp_avgs = list(map(itemgetter("exp_avg"), block.states))
+            block.exp_avg_sqs = list(map(itemgetter("exp_avg_sq"), block.states))
             block.averages = list(map(itemgetter("average"), block.states)) if options.average else []
         except KeyError:
             return None

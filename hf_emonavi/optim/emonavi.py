@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from hf_emonavi.control import controller, rate, stop
+from hf_emonavi.control import controller, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
-from hf_emonavi.control.rate import Rate, Sums
+from hf_emonavi.control.rate import Sums
 from hf_emonavi.control.troubles import troubles
-from hf_emonavi.optim import blocks, pace, queued, state, stored, update
+from hf_emonavi.optim import blocks, groups, state, stored, update
 from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.engine import Engine, shard_count
-from hf_emonavi.optim.move import Group, Move, base_rate
-from hf_emonavi.optim.queued import Reading
+from hf_emonavi.optim.groups import Group
+from hf_emonavi.optim.move import Move, base_rate
 from hf_emonavi.optim.update import Observed
 
 _FROM_PRESET: Any = object()
@@ -33,7 +34,7 @@ class EmoNavi(torch.optim.Optimizer):
 
     Args:
         params: Parameters, or groups of them. A group may set its own `lr`, `betas`, `eps` and `weight_decay`,
-            and `head=True` if it is a classifier's output layer.
+            `head=True` if it is a classifier's output layer, and `lora="A"` or `"B"` if it holds such factors.
         lr: A fixed rate, or None for the automatic one, which is the default.
         **options: `preset="paper"` for the published defaults, and any field of `hf_emonavi.control.options.Options`,
             such as `betas`, `eps`, `weight_decay`, `alpha`, `max_grad_norm` and `average`.
@@ -54,15 +55,15 @@ class EmoNavi(torch.optim.Optimizer):
     member = "navi"
     # Has a GradScaler tell step() of its scale, so that a loop that leaves out unscale_() still trains correctly.
     _step_supports_amp_scaling = True
-    _queued: queued.Step | None = None  # a step that the controller has yet to hear of
 
     def __init__(self, params: ParamsT, lr: float | None = _FROM_PRESET, **options: Any) -> None:
         self.options = build(options if lr is _FROM_PRESET else {**options, "lr": lr}, self.member)
         self.control = Control()
         self.engine = Engine()
-        self.observed: Observed | Reading | None = None
+        self.observed: Observed | None = None
         self.holds_average = False
-        self.paces: tuple[float, ...] = ()
+        self.scales: tuple[float, ...] = ()
+        self.factors: tuple[str, ...] = ()
         self._rates = {"base_lr": 0.0}
         self._warned: set[str] = set()
         self._gatherer = blocks.Gatherer()
@@ -76,44 +77,32 @@ class EmoNavi(torch.optim.Optimizer):
                 raise ValueError(f"{name} applies to the whole optimizer. A group may set {', '.join(PER_GROUP)}.")
         if "lr" in param_group and "automatic" not in param_group:
             param_group.update(_rate_keys(param_group["lr"]))
+        if param_group.get("lora", "A") not in groups.RANK_AXES:
+            raise ValueError(f"A group's lora must be 'A' or 'B', not {param_group['lora']!r}.")
         super().add_param_group(param_group)
+        self.find_lora(zip(param_group.get("param_names", ()), param_group["params"], strict=False))
         if param_group["head"] and param_group["params"]:
             self.set_classes(len(torch.atleast_1d(param_group["params"][-1])))
 
     def set_classes(self, classes: int) -> None:
         """The outputs of the layer that is marked as `head`. They are read from the last tensor of its group."""
-        self.control = replace(self.control, rate=rate.for_classes(self.control.rate, classes))
+        self.control = replace(self.control, classes=max(int(classes), 1))
+
+    def find_lora(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+        """Mark LoRA's factors for the matrix direction, by the names that PEFT gives them."""
+        if found := {param: factor for name, param in named_parameters if (factor := groups.factor_named(name))}:
+            known = itertools.zip_longest(self._params(), self.factors, fillvalue="")
+            self.factors = tuple(found.get(param, factor) for param, factor in known)
 
     def pace_by_size(self, params: Iterable[Tensor]) -> None:
         """From now on, make the automatic rate of these parameters proportional to the size that each has now."""
         chosen = set(params) if self.options.paced else set()
         sizes = [
-            pace.size(param) if param in chosen and group["automatic"] and not group["head"] else 0.0
+            groups.size(param) if param in chosen and group["automatic"] and not group["head"] else 0.0
             for group in self.param_groups
             for param in group["params"]
         ]
-        self.paces = pace.from_sizes(sizes) if any(sizes) else ()
-
-    @property
-    def control(self) -> Control:
-        """The controller's record, with every step taken so far."""
-        self._catch_up()
-        return vars(self)["control"]
-
-    @control.setter
-    def control(self, control: Control) -> None:
-        vars(self)["control"], self._queued = control, None
-
-    def _catch_up(self) -> None:
-        if self._queued is not None:
-            step, self._queued = self._queued, None
-            loss, sums, late_slope = step.wait()
-            observed = self._judged(loss, sums, [], [])
-            if observed.flaw:
-                step.uncount()
-            else:
-                self._advance(loss, sums, step.groups)
-                self.control = controller.steer(self.control, sums.slope + late_slope, self.options)
+        self.scales = groups.from_sizes(sizes) if any(sizes) else ()
 
     @property
     def automatic(self) -> bool:
@@ -126,7 +115,7 @@ class EmoNavi(torch.optim.Optimizer):
         With gradient accumulation, call it once, with the sum of the values that backward() was called on.
         Under `torch.distributed` every process must call it, each with its own loss.
         """
-        if (earlier := self._awaited()) is not None and earlier.flaw is None:
+        if (earlier := self.observed) is not None and earlier.flaw is None:
             raise RuntimeError(
                 "observe() was called twice for one update. Call it once, with the sum of the accumulated losses; "
                 "to drop an update, call optimizer.zero_grad()."
@@ -138,16 +127,13 @@ class EmoNavi(torch.optim.Optimizer):
             if not gathered:
                 raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
             update.defer_slopes(gathered, self.options)
-            if queued.accepts(gathered, self.control, self.options) and not (self.holds_average or self._idle()):
-                self.observed = queued.measure(loss, gathered, self._marks(), self.options)
-            else:
-                self.observe_blocks(float(loss), gathered)
+            self.observe_blocks(float(loss), gathered)
 
     def observe_blocks(self, loss: float | None, gathered: list[Block]) -> None:
         """`observe`, for an engine that keeps the gradients itself."""
         if self.holds_average:
             raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
-        mean_loss, sums = update.measure(loss or 0.0, gathered, self.options)
+        mean_loss, sums = update.measure(loss or 0.0, gathered, self._rate_groups(), self.options)
         self.observed = self._judged(None if loss is None else mean_loss, sums, gathered, self._marks())
 
     def _judged(self, loss: float | None, sums: Sums, gathered: list[Block], marks: Marks) -> Observed:
@@ -156,14 +142,11 @@ class EmoNavi(torch.optim.Optimizer):
             self.skip(flaw)
         return Observed(loss, sums, flaw, [] if flaw else gathered, marks)
 
-    def _awaited(self) -> Observed | None:
-        """What `observe` found, once the device has told."""
-        if isinstance(self.observed, Reading):
-            self.observed = self._judged(*self.observed.wait(), self.observed.blocks, self.observed.marks)
-        return self.observed
+    def _rate_groups(self) -> list[str]:
+        return sorted({groups.rate_group(group, self.options) for group in self.engine.all_groups or self.param_groups})
 
     def take_observed(self) -> Observed | None:
-        observed, self.observed = self._awaited(), None
+        observed, self.observed = self.observed, None
         return observed
 
     def skip(self, reason: str) -> None:
@@ -185,10 +168,6 @@ class EmoNavi(torch.optim.Optimizer):
                 return loss
             if self.observed is None:
                 self._observe_nothing()
-            reading = self.observed
-            if isinstance(reading, Reading) and reading.marks == self._marks() and self._scale() == 1:
-                self.observed, self._queued = None, queued.apply(reading, self.param_groups, self.control, self.options)
-                return loss
             observed = self.take_observed()
             if observed is None or observed.flaw:
                 return loss
@@ -198,7 +177,7 @@ class EmoNavi(torch.optim.Optimizer):
                 if late := any(block.late_slope for block in observed.blocks):
                     update.defer_slopes(gathered, self.options)
                 if late or controller.clip_divisor(norm, self.options) > 1:
-                    norm = update.measure(0.0, gathered, self.options)[1].l2
+                    norm = update.measure(0.0, gathered, self._rate_groups(), self.options)[1].l2
             late_slope = self.apply(self.begin_update(observed, norm), gathered)
             self.end_update(observed, late_slope * observed.norm / norm if norm else 0.0)  # as before any such clip
         return loss
@@ -206,24 +185,26 @@ class EmoNavi(torch.optim.Optimizer):
     def begin_update(self, observed: Observed, norm: float) -> float:
         """Advance the controller. Returns the divisor that unscales, clips and weighs a gradient of this norm."""
         scale = self._scale()
-        sums = Sums(*(value / scale for value in vars(observed.sums).values()))
-        self._advance(observed.loss, sums, self.engine.all_groups or self.param_groups)
-        return scale * controller.clip_divisor(norm / scale, self.options) / controller.trust(self.control)
+        self.control = controller.decide(self.control, self.options, observed.loss, observed.loss is not None)
+        self._note_rates(self.engine.all_groups or self.param_groups)
+        return scale * controller.clip_divisor(norm / scale, self.options)
 
     def end_update(self, observed: Observed, late_slope: float = 0.0) -> None:
         if observed.loss is not None:
-            slope = (observed.sums.slope + late_slope) / self._scale()
-            self.control = controller.steer(self.control, slope, self.options)
+            scale, sums = self._scale(), observed.sums
+            sums = Sums(
+                {name: l1 / scale for name, l1 in sums.l1.items()}, sums.l2 / scale, (sums.slope + late_slope) / scale
+            )
+            self.control = controller.learn(self.control, observed.loss, sums, self.automatic, self.options)
+        for trouble in troubles(self.control, self.automatic, self.options):
+            self._warn_once(trouble)
 
     def _scale(self) -> float:
         """What a GradScaler has multiplied the gradient by."""
         scale = getattr(self, "grad_scale", None)
         return 1.0 if scale is None else float(scale)
 
-    def _advance(self, loss: float | None, sums: Sums, groups: Sequence[Group]) -> None:
-        self.control = controller.advance(self.control, loss, sums, self.automatic, self.options)
-        for trouble in troubles(self.control, self.automatic, self.options):
-            self._warn_once(trouble)
+    def _note_rates(self, groups: Sequence[Group]) -> None:
         first = {group["head"]: group for group in reversed(groups)}
         self._rates = {"base_lr": float(base_rate(first.get(False, groups[0]), self.control, self.options))}
         if len(first) == 2:
@@ -248,12 +229,15 @@ class EmoNavi(torch.optim.Optimizer):
     def _marks(self) -> Marks:
         return [None if (grad := param.grad) is None else (id(grad), grad._version) for param in self._params()]
 
+    def _parts(self) -> Iterator[Group]:
+        return groups.split(self.param_groups, self.scales, self.factors)
+
     def _gather(self) -> list[Block]:
-        self._catch_up()  # a vetoed step changes the tensors' counts
-        if self.paces:
-            groups = pace.split(self.param_groups, self.paces)
-            return [block for group in groups for block in blocks.gather(group, self.state, self.options)]
-        return [block for group in self.param_groups for block in self._gatherer(group, self.state, self.options)]
+        parts = enumerate(self._parts())
+        return [block for index, part in parts for block in self._gatherer(index, part, self.state, self.options)]
+
+    def uses_matrix_direction(self) -> bool:
+        return any(groups.rank_axis(part, self.options) is not None for part in self._parts())
 
     def _observe_nothing(self) -> None:
         gathered = self._gather()
@@ -347,18 +331,40 @@ class EmoNavi(torch.optim.Optimizer):
                     state.swap(param, kept, "average")
             self.holds_average = averaged
 
+    @torch.no_grad()
+    def snapshot(self) -> list[Tensor]:
+        """A copy of the averaged weights in host memory, for `rewind`. Of sharded ones, this process's share."""
+        return [self._average_of(param).to("cpu", copy=True) for param in self.engine.pieces or self._params()]
+
+    def _average_of(self, param: Tensor) -> Tensor:
+        return state.local(param if self.holds_average else self.state.get(param, {}).get("average", param))
+
+    @torch.no_grad()
+    def rewind(self, snapshot: Sequence[Tensor] | None = None) -> None:
+        """Go back to the averaged weights, or to a `snapshot` of them, and drop the momentum."""
+        params = self.engine.pieces or self._params()
+        sources = list(map(self._average_of, params)) if snapshot is None else snapshot
+        if [source.shape for source in sources] != [state.local(param).shape for param in params]:
+            raise ValueError("This snapshot is of other parameters, or of another number of processes.")
+        with self.engine.editing():
+            for param, source in zip(params, sources, strict=True):
+                kept = self.state.get(param, {})
+                for target in (param, *(kept[key] for key in ("average", "shadow") if key in kept)):
+                    state.local(target).copy_(source)
+                state.clear_momentum(kept)
+
     def restart(self) -> None:
         """Begin a new stage from the averaged weights. The moments stay; the controller and average start afresh."""
-        self._catch_up()
         self.eval()
         self.state.update({param: state.moments(kept) for param, kept in self.state.items()})
-        self.control = Control(rate=Rate(head_share=self.control.rate.head_share))
+        self.control = controller.restarted(self.control)
         self.observed, self.holds_average, self._rates = None, False, {"base_lr": 0.0}
 
     def state_dict(self) -> dict[str, Any]:
-        self._catch_up()
         state_dict = super().state_dict()
-        text = stored.dump(stored.Stored(self.options, self.control, self._rates, self.holds_average, self.paces))
+        text = stored.dump(
+            stored.Stored(self.options, self.control, self._rates, self.holds_average, self.scales, self.factors)
+        )
         for group in state_dict["param_groups"]:
             group[stored.KEY] = text
         return state_dict
@@ -370,24 +376,29 @@ class EmoNavi(torch.optim.Optimizer):
             raise ValueError(
                 f"This state was saved by emo{saved.options.member}, and the optimizer is emo{self.member}."
             )
-        groups = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
+        loaded = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
+        if [len(group["params"]) for group in loaded] != [len(group["params"]) for group in self.param_groups]:
+            raise ValueError("This optimizer state is for another model: its groups have other numbers of parameters.")
+        keys = dict(zip(self._params(), (key for group in loaded for key in group["params"]), strict=True))
+        ours = [{**group, "params": own["params"]} for group, own in zip(loaded, self.param_groups, strict=True)]
         restored = {}
-        for key, param in zip((key for group in groups for key in group["params"]), self._params(), strict=False):
-            if state_dict["state"].get(key):
-                restored[param] = dict(state_dict["state"][key])
-                state.prepare(param, restored[param], saved.options)
+        for part in groups.split(ours, saved.scales, saved.factors):
+            for param in part["params"]:
+                if kept := state_dict["state"].get(keys[param]):
+                    restored[param] = dict(kept)
+                    state.prepare(param, restored[param], part, saved.options)
         # Not through torch, which would cast the moments of float16 weights to float16.
-        super().load_state_dict({"state": {}, "param_groups": groups})
+        super().load_state_dict({"state": {}, "param_groups": loaded})
         self.state.update(restored)
         self.options = replace(saved.options, path=self.options.path, synchronize=self.options.synchronize)
         self.control, self._rates, self.holds_average = saved.control, saved.rates, saved.averaged
-        self.observed, self.paces = None, saved.paces
+        self.observed, self.scales, self.factors = None, saved.scales, saved.factors
+        self._gatherer = blocks.Gatherer()
         if not self.engine.loads_weights_last:
             self.train()
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("options", "control", "engine", "observed", "holds_average", "paces", "_rates", "_warned")
-        self._awaited()
+        ours = ("options", "control", "engine", "observed", "holds_average", "scales", "factors", "_rates", "_warned")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -77,7 +77,8 @@ def update(block: Block, move: Move) -> None:
     never = torch.full((), 1e30, dtype=torch.float32, device=like.device)
     divisor = None if move.divisor == 1 else torch.full_like(never, move.divisor)
     rooms = _scratch(block, 5).unbind() if rounding.is_narrow(like) else ()
-    for start, columns in _batches(block.columns()):
+    # With β₁ = 0 the first moment is the gradient itself.
+    for start, columns in _batches([column or block.grads for column in block.columns()[: 5 if block.averages else 4]]):
         if not rooms:
             _step(columns, move, count, never, divisor)
             continue
@@ -86,6 +87,8 @@ def update(block: Block, move: Move) -> None:
         every = rounding.hashes(start, max(map(Tensor.numel, columns[0])), like.device)
         hashed = torch.cat([every[: tensor.numel()] for tensor in columns[0]])
         for index, phase in zip((0, *range(2, len(columns))), rounding.phases(move.step), strict=False):
+            if index == 2 and not block.exp_avgs:
+                continue
             targets = list(columns[index])
             values = rounding.rounded(widened[index][0], targets[0].dtype, hashed, phase)
             torch._foreach_copy_(targets, _unflatten_dense_tensors(values, targets))

@@ -22,7 +22,7 @@ AVAILABLE = importlib.util.find_spec("triton") is not None
 def accepts(block: Block, move: Move | None) -> bool:
     device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
     suited = block.suits_kernels() and block.weights[0].device.type == device
-    return AVAILABLE and suited and (move is None or move.options.is_adam)
+    return AVAILABLE and suited and (move is None or (move.options.is_adam and bool(block.exp_avgs)))
 
 
 @functools.lru_cache(maxsize=16)
@@ -62,23 +62,12 @@ def measure(block: Block) -> tuple[float, float, float]:
     return l1, squares, slope
 
 
-def judge(totals: Tensor, known: Sequence[float]) -> Tensor:
-    """The verdict on a step whose `totals` the host has not seen. `_triton.judge` names the numbers."""
-    from hf_emonavi.optim import _triton
-
-    verdict = totals.new_empty(5, dtype=torch.float32)
-    with torch.cuda.device_of(totals):
-        _triton.judge[(1,)](totals, sent(known, torch.float64, totals.device), verdict)
-    return verdict
-
-
-def update(block: Block, move: Move, verdict: Tensor | None = None, if_signed: Move | None = None) -> Tensor:
-    """Returns the slope. A verdict can veto the step, choose the move `if_signed`, and apply gain, clip and trust."""
+def update(block: Block, move: Move) -> Tensor:
+    """Returns the slope."""
     table, device, count = block.to_update(), block.weights[0].device, block.count_step()
     chunks = _chunks(tuple(table[: len(block.weights)]), CHUNK, device)
-    moves = sent([*move.for_kernels(count), *(if_signed or move).for_kernels(count)], torch.float32, device)
-    verdict = sent([1, 0, 1, 1, 1], torch.float32, device) if verdict is None else verdict
+    moves = sent(move.for_kernels(count), torch.float32, device)
     slopes = moves.new_zeros(len(chunks))
-    _launch("update", block, table, chunks, slopes, verdict, moves, *rounding.phases(move.step))
+    _launch("update", block, table, chunks, slopes, moves, *rounding.phases(move.step))
     torch.autograd.graph.increment_version(block.weights)
     return slopes.sum(dtype=torch.float64)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from hf_emonavi.control import controller, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS, Plan, Situation
 from hf_emonavi.control.options import Options
-
-Group = dict[str, Any]
+from hf_emonavi.optim.groups import Group, rank_axis, rate_group
 
 
 def base_rate(group: Group, control: Control, options: Options) -> float:
     """η₀ for a group. With the automatic rate its `lr` is a multiplier, 1 unless a scheduler changes it."""
     if not group["automatic"]:
         return group["lr"]
-    return group["lr"] * controller.automatic_rate(control, group["head"], options, group.get("pace", 1.0))
+    return group["lr"] * controller.automatic_rate(
+        control, rate_group(group, options), options, group.get("scale", 1.0)
+    )
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Move:
     threshold: float  # τ³: the filter compares cube roots with τ
     divisor: float  # of the gradient, to unscale and clip it
     average_weight: float
+    rank_axis: int | None
     step: int  # for the rounding of 16-bit tensors
 
     @classmethod
@@ -38,6 +39,8 @@ class Move:
         """For the step that `control` has just taken."""
         emotion = abs(control.sigma)
         plan = MEMBERS[options.member].plan(Situation(emotion, matrix, group["betas"], options.lynx_betas))
+        axis = rank_axis(group, options)
+        plan = plan if axis is None else Plan("matrix", plan.betas)
         first_rate = options.lr if plan.decoupled and options.decoupled_weight_decay and options.lr else 1.0
         return cls(
             plan=plan,
@@ -49,6 +52,7 @@ class Move:
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
             average_weight=controller.average_weight(control),
+            rank_axis=axis,
             step=control.steps,
         )
 

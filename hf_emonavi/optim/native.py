@@ -52,7 +52,8 @@ def _update_member(block: Block, move: Move) -> None:
     table, sizes = block.addresses(block.weights, block.grads, block.averages), list(map(torch.numel, block.grads))
     rows = [weight.shape[0] for weight in block.weights] if plan.factor else [1] * len(blank)
     lengths = {"row": rows, "column": [math.prod(weight.shape[1:]) for weight in block.weights]} if plan.factor else {}
-    used = {f"{plan.prefix}exp_avg": adam, f"{plan.prefix}exp_avg_sq": adam, "momentum": plan.blend}
+    first = adam and (plan.betas[0] > 0 or f"{plan.prefix}exp_avg" in block.states[0])
+    used = {f"{plan.prefix}exp_avg": first, f"{plan.prefix}exp_avg_sq": adam, "momentum": plan.blend}
     for key, is_used in (used | {"row": plan.factor, "column": plan.factor}).items():
         column = [local(buffer(w, state, key)) for w, state in zip(block.weights, block.states, strict=True) if is_used]
         if column and [tensor.nbytes // 4 for tensor in column] != lengths.get(key, sizes):

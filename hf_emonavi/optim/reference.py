@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_emonavi.control.controller import EXCITED, Control
-from hf_emonavi.optim import rounding
+from hf_emonavi.optim import matrix, rounding
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.state import State, buffer, local
@@ -25,10 +25,18 @@ def _adam(g: Tensor, state: State, move: Move) -> tuple[Tensor, State]:
     count = state.get(prefix + "step", 0) + 1
     m = beta1 * state.get(prefix + "exp_avg", 0) + (1 - beta1) * g
     v = beta2 * state.get(prefix + "exp_avg_sq", 0) + (1 - beta2) * g * g
-    new = {prefix + "step": count, prefix + "exp_avg": m, prefix + "exp_avg_sq": v}
+    new = {prefix + "step": count, prefix + "exp_avg_sq": v}
+    if beta1 > 0 or prefix + "exp_avg" in state:
+        new[prefix + "exp_avg"] = m
     if move.options.amsgrad:
         v = new[prefix + "max_exp_avg_sq"] = torch.maximum(state.get(prefix + "max_exp_avg_sq", v), v)
     return (m / move.correction(beta1, count)) / (_root(v / move.correction(beta2, count)) + move.eps), new
+
+
+def of_factors(g: Tensor, momentum: Tensor, column_sq: Tensor, move: Move) -> list[Tensor]:
+    """`matrix.direction` for stacks whose rank may be along either axis."""
+    found = matrix.direction(*(x.mT if move.rank_axis else x for x in (g, momentum, column_sq)), move.eps)
+    return [x.mT if move.rank_axis else x for x in found]
 
 
 def _factor(g: Tensor, state: State, move: Move) -> tuple[Tensor, State]:
@@ -63,6 +71,9 @@ def step(w: Tensor, g: Tensor, state: State, move: Move) -> tuple[Tensor, State]
     plan, g, new = move.plan, g / move.divisor, {}
     if plan.direction == "adam":
         u, new = _adam(g, state, move)
+    if plan.direction == "matrix":
+        u, m, v = (x[0] for x in of_factors(g[None], state["exp_avg"][None], state["column_sq"][None], move))
+        new = {"step": state["step"] + 1, "exp_avg": m, "column_sq": v}
     if plan.factor:
         u, new = _factor(g, state, move)
     if plan.blend:

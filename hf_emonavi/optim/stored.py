@@ -8,16 +8,15 @@ single string keeps true from one release to the next.
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from hf_emonavi.control import migration
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 
 KEY = "emonavi"
-FORMAT = 2
-
-Record = TypeVar("Record", bound=Any)
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,8 @@ class Stored:
     control: Control
     rates: dict[str, float]  # those that the last step used
     averaged: bool  # the parameters held the averaged weights, and the state the live ones
-    paces: tuple[float, ...] = ()  # in the order of the parameters
+    scales: tuple[float, ...] = ()  # of the rate, in the order of the parameters
+    factors: tuple[str, ...] = ()  # likewise: which factor of LoRA each is, if any
 
 
 def dump(stored: Stored) -> str:
@@ -47,17 +47,8 @@ def load(groups: list[dict[str, Any]]) -> Stored:
         )
     if saved["format"] < 2:  # such a run keeps the rates that it had
         saved["paces"], saved["options"]["paced"] = [], True
-        saved["control"]["rate"]["head_share"] = 1.0
-    return _rebuild(Stored(Options(), Control(), {}, False), saved)
-
-
-def _rebuild(template: Record, saved: dict[str, Any]) -> Record:
-    values = {}
-    for field in fields(template):
-        default, value = getattr(template, field.name), saved[field.name]
-        values[field.name] = _rebuild(default, value) if is_dataclass(default) else _frozen(value)
-    return replace(template, **values)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    if saved["format"] < 3:  # and its direction
+        saved["scales"], saved["factors"], saved["options"]["direction"] = saved["paces"], [], "adam"
+        saved["control"] = migration.from_format_2(saved["control"])
+    options, control = migration.rebuild(Options(), saved["options"]), migration.read(saved["control"])
+    return Stored(options, control, saved["rates"], saved["averaged"], tuple(saved["scales"]), tuple(saved["factors"]))

@@ -12,7 +12,7 @@ from hf_emonavi.control import controller
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Sums
-from hf_emonavi.optim import engine, fused, gpu, native, reference
+from hf_emonavi.optim import engine, fused, gpu, groups, native, reference, stacked
 from hf_emonavi.optim.blocks import Block, Marks
 from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.rounding import wide, write
@@ -44,36 +44,27 @@ def path_name(block: Block, move: Move | None, options: Options) -> str:
     return next(name for name in allowed if PATHS[name].accepts(block, move))
 
 
-def heads(blocks: Sequence[Block], options: Options) -> list[bool]:
-    """Which blocks count as a classifier's output layer. None does if nothing else is trained."""
-    marked = [options.head_rate and block.group["head"] for block in blocks]
-    return [False] * len(marked) if all(marked) else marked
-
-
-def as_sums(body: float, head: float, squares: float, slope: float) -> Sums:
-    return Sums(body + head, math.sqrt(squares), slope, head)
-
-
 def defer_slopes(blocks: Sequence[Block], options: Options) -> None:
     """Spare the first pass two of its three tensors. On several processes that would cost a second collective."""
     if options.is_adam and not options.use_shadow and not engine.shares_sums(options.synchronize):
         for block in blocks:
-            block.late_slope = path_name(block, None, options) in ("triton", "native")
+            kernel = path_name(block, None, options) == "native"
+            block.late_slope = kernel and groups.rank_axis(block.group, options) is None
 
 
-def measure(loss: float, blocks: Sequence[Block], options: Options) -> tuple[float, Sums]:
-    """The mean loss over all processes, and the sums of their common gradient."""
-    body = head = squares = slope = 0.0
-    for block, is_head in zip(blocks, heads(blocks, options), strict=True):
+def measure(loss: float, blocks: Sequence[Block], names: Sequence[str], options: Options) -> tuple[float, Sums]:
+    """The mean loss over all processes, and the sums of their common gradient. `names` are the rate groups."""
+    sizes, squares, slope = dict.fromkeys(names, 0.0), 0.0, 0.0
+    for block in blocks:
         # A mean over processes counts a replicated tensor once, and each of n shards as 1/n.
         sums = PATHS[path_name(block, None, options)].measure(block)
         l1, l2_squared, dot = (block.shards * value / block.scale for value in sums)
-        body, head = (body, head + l1) if is_head else (body + block.pace * l1, head)
+        sizes[groups.rate_group(block.group, options)] += block.rate_scale * l1
         squares += l2_squared / block.scale
         slope += dot
-    if options.synchronize:
-        loss, body, head, squares, slope = engine.mean_over_processes((loss, body, head, squares, slope))
-    return loss, as_sums(body, head, squares, slope)
+    totals = [loss, squares, slope, *sizes.values()]
+    loss, squares, slope, *l1s = engine.mean_over_processes(totals) if options.synchronize else totals
+    return loss, Sums({name: l1 for name, l1 in zip(names, l1s, strict=True) if l1 != 0}, math.sqrt(squares), slope)
 
 
 def apply(block: Block, control: Control, divisor: float, options: Options) -> float:
@@ -84,6 +75,9 @@ def apply(block: Block, control: Control, divisor: float, options: Options) -> f
             if new:
                 reference.store(weight, state, pulled, new, -control.steps)  # with other dithers than the step's
     move = Move.of(block.group, block.matrix, control, divisor, options)
+    if stacked.accepts(block, move):
+        (reference if options.path == "reference" else stacked).update(block, move)
+        return 0.0
     slope = PATHS[path_name(block, move, options)].update(block, move)
     return float(slope) if block.late_slope else 0.0
 

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_emonavi.control import controller, rate, scalar
+from hf_emonavi.control import controller, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options, build
 from hf_emonavi.control.rate import Sums
 from hf_emonavi.control.stop import Stop
-from hf_emonavi.optim import reference
-from hf_emonavi.optim.move import Group, Move
+from hf_emonavi.optim import groups, reference
+from hf_emonavi.optim.groups import Group
+from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.state import State, prepare
 from hf_emonavi.tangent.analysis import Tensors, Trace, detached, follow
 
@@ -43,9 +44,10 @@ class Run:
         found: dict[str, Tensor | float] = {"/short": signal.short, "/long": signal.long, **self.weights}
         for name, state in self.states.items():
             found |= {f"{name}/{key}": value for key, value in state.items() if isinstance(value, Tensor)}
-        return found | {
-            f"/{name}": getattr(found_rate, name) for name in ("value", "size", "tangent", "boldness") if self.automatic
-        }
+        if self.automatic:
+            for prefix, record in {"": found_rate, **found_rate.groups}.items():
+                found |= {f"/{prefix}/{key}": value for key, value in vars(record).items() if isinstance(value, Tensor)}
+        return found
 
 
 def trace(
@@ -92,24 +94,31 @@ def trace(
         "weight_decay": fixed.weight_decay,
     }
 
+    def groups_at(now: Mapping[str, Any]) -> dict[str, Group]:
+        group = {**now, "betas": (now["beta1"], now["beta2"]), "eps": fixed.eps, "automatic": fixed.lr is None}
+        return {
+            name: {**group, "head": name in head, "lora": groups.factor_named(name) if weight.ndim == 2 else ""}
+            for name, weight in start.items()
+        }
+
     def begin(theta: Tensor) -> Run:
         weights = {
             name: w.detach() + theta * direction[name] if name in direction else w.detach() for name, w in start.items()
         }
         states: dict[str, State] = {name: {} for name in weights}
+        roles = groups_at(values | ({"beta1": 0.5} if wrt == "beta1" else {}))  # that tangent needs a first moment
         for name, state in states.items():
-            prepare(start[name], state, fixed)
+            prepare(start[name], state, roles[name], fixed)
             state.update({"average": weights[name]} if fixed.average else {})
         outputs = [len(torch.atleast_1d(weight)) for name, weight in weights.items() if name in head]
-        control = Control(rate=rate.for_classes(rate.Rate(), classes or outputs[-1])) if outputs else Control()
+        control = Control(classes=classes or outputs[-1]) if outputs else Control()
         return Run(weights, states, control, fixed.lr is None)
 
     def update(run: Run, theta: Tensor, step: int) -> Run:
         now: dict[str, Any] = values | ({wrt: theta} if isinstance(wrt, str) else {})
-        group = {**now, "betas": (now["beta1"], now["beta2"]), "eps": fixed.eps, "automatic": fixed.lr is None}
         settings = replace(fixed, alpha=now["alpha"], lr=None if fixed.lr is None else now["lr"])
         control = replace(run.control, passes=step // epoch_steps if epoch_steps else 0, stop=Stop())
-        run = _step(replace(run, control=control), *_gradient(loss_of, run.weights, step), group, head, settings)
+        run = _step(replace(run, control=control), *_gradient(loss_of, run.weights, step), groups_at(now), settings)
         if watch:
             watch(run)
         return run
@@ -128,20 +137,22 @@ def _gradient(loss_of: Loss, weights: Tensors, step: int) -> tuple[Tensor, Tenso
     }
 
 
-def _step(run: Run, loss: Any, grads: Tensors, group: Group, head: Collection[str], options: Options) -> Run:
+def _step(run: Run, loss: Any, grads: Tensors, roles: Mapping[str, Group], options: Options) -> Run:
     means = run.result()
     rows = {name: reference.sums(run.weights[name], g, means[name]).cpu().double() for name, g in grads.items()}
-    l1, squares, slope = torch.stack(list(rows.values())).sum(0)
-    has_head = options.head_rate and not rows.keys() <= set(head)
-    numbers: Any = l1, scalar.sqrt(squares), slope, sum(rows[name][0] for name in head if has_head and name in rows)
-    sums = Sums(*numbers)
+    _, squares, slope = torch.stack(list(rows.values())).sum(0)
+    l1: dict[str, Any] = {}
+    for name, row in rows.items():
+        key = groups.rate_group(roles[name], options)
+        l1[key] = l1.get(key, 0) + row[0]
+    sums = Sums(l1, scalar.sqrt(squares), slope)
     if reason := controller.flaw(run.control, loss, sums, options):
         return replace(run, control=controller.skip(run.control, reason))
-    control = controller.advance(run.control, loss, sums, run.automatic, options)
-    divisor = controller.clip_divisor(sums.l2, options) / controller.trust(control)
+    control = controller.decide(run.control, options, loss)
+    divisor = controller.clip_divisor(sums.l2, options)
     weights, states = dict(run.weights), {name: dict(state) for name, state in run.states.items()}
     for name, state in states.items():
-        move = Move.of({**group, "head": name in head}, weights[name].ndim > 1, control, divisor, options)
+        move = Move.of(roles[name], weights[name].ndim > 1, control, divisor, options)
         if name in grads and options.use_shadow:
             weights[name], changed = reference.shadow(weights[name], state, control)
             state |= changed
@@ -150,4 +161,6 @@ def _step(run: Run, loss: Any, grads: Tensors, group: Group, head: Collection[st
             state |= changed
         elif options.average:
             state["average"] = reference.average(state["average"], weights[name], move.average_weight)
-    return replace(run, weights=weights, states=states, control=controller.steer(control, slope, options))
+    return replace(
+        run, weights=weights, states=states, control=controller.learn(control, loss, sums, run.automatic, options)
+    )

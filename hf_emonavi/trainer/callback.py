@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from hf_emonavi.control.controller import BAD_GRADIENT, ZERO_LOSS
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.engine import Engine
-from hf_emonavi.trainer import card, pace
+from hf_emonavi.trainer import card, roles
 from hf_emonavi.trainer.settings import Settings
 from hf_emonavi.trainer.zero import ZeroEngine
 
@@ -93,7 +93,9 @@ class EmoNaviCallback(TrainerCallback):
             optimizer.engine = ZeroEngine(self.trainer.model_wrapped, optimizer, self._take_loss)
         else:
             optimizer.engine = Engine(self.trainer.model)
-            if not optimizer.control.steps and (body := pace.pretrained_in_proportion(self.trainer.model)):
+            if not (optimizer.control.steps or self.trainer.is_fsdp_enabled):
+                optimizer.find_lora(self.trainer.model.named_parameters())
+            if not optimizer.control.steps and (body := roles.pretrained_in_proportion(self.trainer.model)):
                 optimizer.pace_by_size(body)
         # Accelerate holds the scheduler back on an fp16 overflow only if the scaler does not call step().
         optimizer._step_supports_amp_scaling = False
@@ -107,7 +109,8 @@ class EmoNaviCallback(TrainerCallback):
         if state.is_world_process_zero:
             # As a warning, since a line at a lower level is not shown unless logging has been set up.
             rate, paths = card.describe_rate(optimizer), ", ".join(optimizer.paths())
-            logger.warning("EmoNAVI: %s; schedule: %s; path: %s.", rate, self.schedule, paths)
+            direction = "; direction: matrix, for LoRA's factors" if optimizer.uses_matrix_direction() else ""
+            logger.warning("EmoNAVI: %s; schedule: %s; path: %s%s.", rate, self.schedule, paths, direction)
         self.stopped = self.settings.auto_stop and optimizer.should_stop
         if self.stopped or 0 < state.max_steps <= state.global_step:
             control.should_training_stop = True

@@ -40,6 +40,8 @@ def wrap_trainer() -> None:
             optimizer = stock_create(self, *args, **kwargs)
         if isinstance(optimizer, EmoNavi):
             head.split_off(optimizer, self.model)
+            if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+                optimizer.find_lora(self.model.named_parameters())
             optimizer.engine.loads_weights_last = self.is_deepspeed_enabled
         return optimizer
 

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import SchedulerType, TrainingArguments
 
 from hf_emonavi.control.options import NAMES, Options, build, checked, refuse_unknown
-from hf_emonavi.registration import member_of
+from hf_emonavi.registration import TYPED, member_of
 
 MAX_OPTIM_ARGS = 2000  # characters
 TRAINER_SWITCHES = ("auto_stop", "keep_schedule")
@@ -26,7 +26,6 @@ _ARGUMENTS = {
     "max_grad_norm": ("max_grad_norm",),
 }
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_MARKED = "_emonavi_set"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +37,15 @@ class Settings:
 
 def mark_as_set(args: TrainingArguments, names: Iterable[str]) -> None:
     """Have these arguments count as chosen by the user, even where they equal the default."""
-    setattr(args, _MARKED, sorted({*getattr(args, _MARKED, ()), *names}))
+    setattr(args, TYPED, sorted({*getattr(args, TYPED, ()), *names}))
 
 
 def _is_set(args: TrainingArguments, name: str) -> bool:
-    default = next(field.default for field in dataclasses.fields(args) if field.name == name)
-    return name in getattr(args, _MARKED, ()) or bool(getattr(args, name) != default)
+    value, default = getattr(args, name), args.__dataclass_fields__[name].default
+    # A float that was assigned later is another object too. But so is every float after pickling or set_optimizer().
+    copied = args.adam_epsilon is not args.__dataclass_fields__["adam_epsilon"].default
+    assigned = isinstance(default, float) and value is not default and not copied
+    return name in getattr(args, TYPED, ()) or bool(value != default) or assigned
 
 
 def parse_optim_args(text: str | None) -> dict[str, Any]:
@@ -80,15 +82,16 @@ def resolve(args: TrainingArguments, own: Options | None = None) -> Settings:
     given = parse_optim_args(args.optim_args)
     auto_stop, keep_schedule = (checked(name, given.pop(name, False)) for name in TRAINER_SWITCHES)
     typed = given.keys() - {"max_grad_norm", "signed_loss"}
+    member = own.member if own else member_of(args.optim) or "navi"
+    usual = build({"preset": given.get("preset", "default")}, member)
     for option, names in _ARGUMENTS.items():
         if option not in given and any(_is_set(args, name) for name in names):
-            values = [getattr(args, name) for name in names]
+            betas = zip(names, usual.betas, strict=False)
+            values = [getattr(args, name) if _is_set(args, name) else beta for name, beta in betas]
             given[option] = values if option == "betas" else values[0]
     if any(name in cls.__name__ for cls in type(args).__mro__ for name in POLICY_GRADIENT):
         given.setdefault("signed_loss", True)
-    options = build(
-        {"fallback_lr": args.learning_rate, **given}, own.member if own else member_of(args.optim) or "navi"
-    )
+    options = build({"fallback_lr": args.learning_rate, **given}, member)
     rate_is_set = "lr" in given and options.lr is not None
     if own is not None:
         if lost := sorted(name for name in typed if name == "preset" or getattr(options, name) != getattr(own, name)):

@@ -13,6 +13,7 @@ from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.engine import Engine, world_size
 from hf_emonavi.optim.state import State, moments, prepare, swap
+from hf_emonavi.optim.update import Observed
 
 SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 
@@ -35,6 +36,7 @@ class ZeroEngine(Engine):
         self.all_groups = optimizer.param_groups
         self._norm: float | None = None
         self._divisor: float | None = None
+        self._observed: Observed | None = None
 
     def step(self) -> None:
         """The first call of an update measures all slices, since the rate depends on the whole gradient."""
@@ -47,27 +49,33 @@ class ZeroEngine(Engine):
             self._divisor = None
             if not observed.flaw:
                 self._divisor = optimizer.begin_update(observed, self._norm)
-                optimizer.end_update(observed)
+                self._observed = observed
         if self._divisor is not None:
             optimizer.apply(self._divisor)
 
     def end_update(self) -> float:
         """The norm of the update's gradient; infinite if DeepSpeed found it so, and took no step."""
         norm, self._norm = self._norm, None
+        if self._observed is not None:
+            self.optimizer.end_update(self._observed)
+            self._observed = None
         self.take_loss()
         return math.inf if norm is None else norm
+
+    def _group(self, index: int) -> dict[str, Any]:
+        return self.all_groups[self.zero.sub_group_to_group_id[index] if self.stage3 else index]
 
     def _blocks(self) -> Iterator[Block]:
         current = {id(param) for group in self.optimizer.param_groups for param in group["params"]}
         for index, piece in enumerate(self.pieces):
             state = self.optimizer.state[piece]
-            prepare(piece, state, self.optimizer.options)
+            prepare(piece, state, self._group(index), self.optimizer.options)
             # DeepSpeed has unscaled the slice that it is stepping. The others wait, still scaled, as runs of
             # per-parameter gradients, unless they are offloaded.
             held = [piece.grad] if piece.grad is not None else self.zero.averaged_gradients[index]
             sizes = [grad.numel() for grad in held]
             yield Block(
-                self.all_groups[self.zero.sub_group_to_group_id[index] if self.stage3 else index],
+                self._group(index),
                 shards=world_size(),
                 scale=1.0 if id(piece) in current else float(self.zero.loss_scale),
                 weights=list(piece[: sum(sizes)].split(sizes)),
@@ -89,9 +97,9 @@ class ZeroEngine(Engine):
         """Set moments. A slice counts its steps as one, so its parameters must be of one age."""
         from deepspeed.utils import safe_set_full_fp32_param
 
-        for piece, params in self._members():
+        for index, (piece, params) in enumerate(self._members()):
             state = self.optimizer.state[piece]
-            prepare(piece, state, self.optimizer.options)
+            prepare(piece, state, self._group(index), self.optimizer.options)
             if params[0] in given:
                 state["step"] = given[params[0]]["step"]
                 for key in sorted((state.keys() & given[params[0]].keys()) - {"step"}):

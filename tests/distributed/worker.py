@@ -52,7 +52,7 @@ def spoiling(cls, faults):
 
 def train(folder, lora=False, dtype=torch.float32, dropout=0.0, subclass=False, faults=None, resume=None, **given):
     if given.pop("paced", False):  # T5 itself has tied embeddings that Accelerate cannot shard
-        mock.patch("hf_emonavi.trainer.pace._MODEL_TYPES", ("llama",)).start()
+        mock.patch("hf_emonavi.optim.groups.FAR_ABOVE", 0).start()
     world = int(os.environ.get("WORLD_SIZE", "1"))
     accumulation = given.setdefault("gradient_accumulation_steps", 2)
     given = {

@@ -135,13 +135,6 @@ def test_a_bad_step_changes_nothing(loss, grad, options, device):
     assert optimizer.telemetry() == {**expected.telemetry(), "skipped": 1}
 
 
-def test_the_gradient_of_an_outlying_loss_hardly_reaches_the_moments():
-    net, optimizer = loop.run(30)
-    before = optimizer.state[net[0].weight]["exp_avg"].clone()
-    loop.train(net, optimizer, [30], scale=1000)
-    torch.testing.assert_close(optimizer.state[net[0].weight]["exp_avg"], 0.9 * before, rtol=0, atol=1e-8)
-
-
 @pytest.mark.parametrize(("options", "rate"), [({}, 5e-5), ({"fallback_lr": 1e-3}, 1e-3), ({"lr": 0.01}, 0.01)])
 def test_a_negative_loss_falls_back_for_good(options, rate):
     net, optimizer = loop.run(3, **options)

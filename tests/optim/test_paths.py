@@ -146,7 +146,9 @@ def test_the_short_cut_to_the_blocks_notices_whatever_changes_between_steps(chan
             optimizer.step()
         return params, optimizer.state_dict()["state"]
 
-    torch.testing.assert_close(trained(blocks.Gatherer), trained(lambda: blocks.gather), rtol=0, atol=0)
+    torch.testing.assert_close(
+        trained(blocks.Gatherer), trained(lambda: lambda _, *rest: blocks.gather(*rest)), rtol=0, atol=0
+    )
 
 
 def test_the_short_cut_is_taken_on_ordinary_steps():
@@ -191,5 +193,7 @@ def test_the_rule_hears_the_sums_of_the_gradient_before_clipping(clipped_by_call
         torch._foreach_mul_([param.grad for param in net.parameters()], 0.25)
     optimizer.step()
     after = optimizer.control.rate
-    assert 11 * after.size - 10 * before.size == pytest.approx(g.abs().sum().item(), rel=1e-5)
+    assert 11 * after.groups["body"].size - 10 * before.groups["body"].size == pytest.approx(
+        g.abs().sum().item(), rel=1e-5
+    )
     assert (10 * after.tangent - 9 * before.tangent) * after.reach == pytest.approx(slope, rel=1e-4)

@@ -62,10 +62,10 @@ def test_a_head_that_trains_alone_is_no_special_case(tmp_path):
 
 def test_the_rule_knows_the_number_of_classes_under_trainer_in_a_plain_loop_and_in_a_new_stage(tmp_path):
     model = tiny.classifier()
-    expected = (model.config.num_labels / 64) ** 0.5
+    expected = model.config.num_labels
     trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, optim="emonavi"))
     plain = EmoNavi([{"params": model.base_model.parameters()}, {"params": model.score.parameters(), "head": True}])
     for optimizer in (trainer.create_optimizer(), plain):
-        assert optimizer.control.rate.head_share == expected
+        assert optimizer.control.classes == expected
         optimizer.restart()
-        assert optimizer.control.rate.head_share == expected
+        assert optimizer.control.classes == expected

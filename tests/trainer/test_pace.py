@@ -10,16 +10,21 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from hf_emonavi import EmoNavi
-from hf_emonavi.optim import pace
+from hf_emonavi.optim import groups
 from hf_emonavi.trainer import find_optimizer
-from hf_emonavi.trainer.pace import pretrained_in_proportion
+from hf_emonavi.trainer.roles import pretrained_in_proportion
 from tests import tiny
+
+
+def spread(net):
+    net.get_input_embeddings().weight.data *= 20
+    return net
 
 
 @given(st.lists(st.floats(1e-6, 1e6) | st.sampled_from([0.0, math.inf, math.nan]), min_size=1), st.integers(-9, 9))
 def test_paces_are_bounded_and_ordered_and_have_no_units(sizes, power):
-    paces = pace.from_sizes(sizes)
-    assert paces == pace.from_sizes([size * 2.0**power for size in sizes])
+    paces = groups.from_sizes(sizes)
+    assert paces == groups.from_sizes([size * 2.0**power for size in sizes])
     ordered = [found for _, found in sorted(pair for pair in zip(sizes, paces, strict=True) if 0 < pair[0] < math.inf)]
     assert ordered == sorted(ordered)
     assert set(paces) <= {1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8, 16}
@@ -65,17 +70,17 @@ def test_under_trainer_the_embedding_outpaces_a_query(tmp_path, options, paced):
 
 
 def test_other_models_adapters_and_fresh_heads_are_not_paced():
-    adapted = get_peft_model(tiny.t5(), LoraConfig(r=2, task_type="SEQ_2_SEQ_LM"))
+    adapted = get_peft_model(spread(tiny.t5()), LoraConfig(r=2, task_type="SEQ_2_SEQ_LM"))
     assert pretrained_in_proportion(tiny.model()) == pretrained_in_proportion(adapted) == []
-    classifier = tiny.t5(transformers.T5ForSequenceClassification)
+    classifier = spread(tiny.t5(transformers.T5ForSequenceClassification))
     assert set(classifier.parameters()) - set(pretrained_in_proportion(classifier)) == set(
         classifier.classification_head.parameters()
     )
 
 
 def test_a_resumed_run_keeps_the_paces_of_its_start(tmp_path):
-    whole = tiny.trained(tmp_path, net=tiny.t5(), save_strategy="steps", save_steps=3)
+    whole = tiny.trained(tmp_path, net=spread(tiny.t5()), save_strategy="steps", save_steps=3)
     resumed = tiny.trainer(tmp_path / "again", net=tiny.t5())
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
-    assert len(set(find_optimizer(resumed).paces)) > 1
+    assert len(set(find_optimizer(resumed).scales)) > 1
     assert torch.equal(tiny.weights(resumed.model), tiny.weights(whole.model))

@@ -1,0 +1,82 @@
+"""What sets tensors apart: their rate group, their rate scale, and which factor of LoRA they are."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from hf_emonavi.control.options import Options
+from hf_emonavi.control.rate import BODY, HEAD
+
+Group = dict[str, Any]
+
+SLOWEST, FASTEST = 1 / 8, 16.0
+FAR_ABOVE = 8.0  # times the median matrix's size
+LEAST_SHARE = 0.01  # of the weights, so that an odd small table does not count
+RANK_AXES = {"A": 0, "B": 1}
+_FACTOR = re.compile(r"(?:^|\.)lora_([AB])(?:\.|$)")
+
+
+def rate_group(group: Group, options: Options) -> str:
+    return group.get("rate_group") or (HEAD if group["head"] and options.head_rate else BODY)
+
+
+def factor_named(name: str) -> str:
+    """Which factor of LoRA a parameter is, by PEFT's names, or "". An embedding's, with sparse gradients, is none."""
+    return found[1] if (found := _FACTOR.search(name)) else ""
+
+
+def rank_axis(group: Group, options: Options) -> int | None:
+    """For a part of a group that takes the matrix direction, the axis along which its tensors have LoRA's rank."""
+    unasked = options.direction == "auto" and group["automatic"] and not options.signed_loss
+    return (
+        RANK_AXES.get(group.get("lora", "")) if options.is_adam and (unasked or options.direction == "matrix") else None
+    )
+
+
+def size(param: Tensor) -> float:
+    """The root mean square of a whole parameter. Of a sharded one, every process must ask."""
+    norm = torch.linalg.vector_norm(param.detach(), dtype=torch.promote_types(param.dtype, torch.float32))
+    return float(norm.full_tensor() if isinstance(norm, DTensor) else norm) / math.sqrt(param.numel() or 1)
+
+
+def far_apart(params: Sequence[Tensor]) -> bool:
+    """Whether some matrices are far larger than most, as they are after pretraining by steps in proportion to size.
+
+    Adafactor left T5's hundreds of times apart. One rate is too high for the smallest and hardly moves the largest.
+    """
+    sized = [(found, param.numel()) for param in params if param.ndim > 1 and (found := size(param)) > 0]
+    median = statistics.median([found for found, _ in sized] or [0.0])
+    return sum(n for found, n in sized if found >= FAR_ABOVE * median) > LEAST_SHARE * sum(n for _, n in sized)
+
+
+def from_sizes(sizes: Sequence[float]) -> tuple[float, ...]:
+    """Each size over the median, as a power of 2 so that tensors share blocks. A size of 0 gets a scale of 1."""
+    usable = [value for value in sizes if 0 < value < math.inf]
+    median = statistics.median(usable or [1.0])
+    ratios = (min(max(value / median, SLOWEST), FASTEST) if 0 < value < math.inf else 1.0 for value in sizes)
+    return tuple(2.0 ** round(math.log2(ratio)) for ratio in ratios)
+
+
+def split(groups: Sequence[Group], scales: Sequence[float], factors: Sequence[str]) -> Iterator[Group]:
+    """Each group in parts that have one `scale` and one `lora`. The two lists follow the order of the parameters."""
+    remaining = zip(chain(scales, repeat(1.0)), chain(factors, repeat("")), strict=False)
+    for group in groups:
+        if not (scales or factors or group.get("lora")):
+            yield group
+            continue
+        parts: dict[tuple[float, str], list[Tensor]] = {}
+        for param, (scale, factor) in zip(group["params"], remaining, strict=False):
+            is_matrix = param.ndim == 2 and param.numel() > 0
+            parts.setdefault((scale, group.get("lora", factor) if is_matrix else ""), []).append(param)
+        yield from (
+            {**group, "params": params, "scale": scale, "lora": lora} for (scale, lora), params in parts.items()
+        )
