@@ -10,6 +10,7 @@ import pickletools
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import HfArgumentParser, Trainer, TrainingArguments
@@ -85,7 +86,9 @@ LINEAR = [1, 0.75, 0.5, 0.25]
 )
 def test_the_rule_for_the_rate(tmp_path, caplog, given, rate, factors, line):
     found = []
-    record = tiny.at("on_step_end", lambda *_, **__: found.append(find_optimizer(made).control.rate.value))
+    record = tiny.at(
+        "on_step_end", lambda *_, **__: found.append(find_optimizer(made).control.rate.groups["body"].value)
+    )
     made = tiny.trainer(tmp_path, max_steps=4, callbacks=[record], **given)
     with caplog.at_level(logging.WARNING, "hf_emonavi"):
         made.train()
@@ -210,3 +213,20 @@ def test_the_model_card_shows_what_was_used(tmp_path, given, rate):
     assert card.count("## Optimizer: EmoNAVI") == 1
     assert f"- learning_rate: {rate}\n" in card
     assert "- lr_scheduler_type: constant\n" in card
+
+
+@pytest.mark.parametrize("copied", [lambda args: args, copy.deepcopy, lambda args: pickle.loads(pickle.dumps(args))])
+def test_a_typed_value_counts_even_if_it_equals_the_default(tmp_path, copied):
+    typed, untyped = (copied(tiny.arguments(tmp_path, **given)) for given in ({"learning_rate": 5e-5}, {}))
+    assert (resolve(typed).options.lr, resolve(untyped).options.lr) == (5e-5, None)
+    for typed, betas in (({"adam_beta1": 0.9}, (0.9, 0.99)), ({"adam_beta2": 0.999}, (0.9, 0.999)), ({}, (0.9, 0.99))):
+        assert resolve(copied(tiny.arguments(tmp_path, optim="emolynx", **typed))).options.betas == betas
+
+
+def test_a_rate_counts_if_it_is_assigned_later_but_not_if_a_parser_or_set_optimizer_filled_it_in(tmp_path):
+    assigned = tiny.arguments(tmp_path)
+    assigned.learning_rate = 5e-5
+    parse = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses
+    made = [assigned, *(parse(["--optim", "emonavi", *flags])[0] for flags in (["--learning_rate", "5e-5"], []))]
+    made.append(tiny.arguments(tmp_path).set_optimizer("emonavi"))
+    assert [resolve(args).options.lr for args in made] == [5e-5, 5e-5, None, None]

@@ -41,14 +41,16 @@ def test_under_peft_it_is_the_trained_copy():
     ("given", "own_rate"), [({}, True), ({"optim_args": "head_rate=False"}, False), ({"learning_rate": 0.01}, False)]
 )
 def test_the_head_moves_by_the_rate_that_is_logged_for_it(tmp_path, given, own_rate):
-    net = tiny.classifier().double()
-    before = net.score.weight.detach().clone(), net.model.norm.weight.detach().clone()
-    made = tiny.trained(tmp_path, net=net, data=tiny.labelled(tiny.rows()), max_steps=1, adam_epsilon=1e-16, **given)
+    net, seen = tiny.classifier().double(), []
+    note = tiny.at("on_step_end", lambda *_, **__: seen.append([w.detach().clone() for w in watched]))
+    watched, given = (net.score.weight, net.model.norm.weight), {"adam_beta1": 0, "adam_beta2": 0, **given}  # signs
+    made = tiny.trained(
+        tmp_path, net=net, data=tiny.labelled(tiny.rows()), max_steps=8, adam_epsilon=1e-16, callbacks=[note], **given
+    )
     moved = [
-        (new - old).abs().max().item()
-        for new, old in zip((net.score.weight, net.model.norm.weight), before, strict=True)
+        (new - old).abs().max().item() / tiny.logged(made, "emo/gain")[-1] for old, new in zip(*seen[-2:], strict=True)
     ]
-    assert moved == pytest.approx(tiny.logged(made, "emo/head_lr") + tiny.logged(made, "emo/base_lr"))
+    assert moved == pytest.approx([tiny.logged(made, f"emo/{key}_lr")[-1] for key in ("head", "base")])
     assert (moved[0] != pytest.approx(moved[1])) == own_rate
 
 
