@@ -1,59 +1,128 @@
-"""`emonavi data FILE`: print the rows as training will read them. It loads no model."""
+"""`emonavi data FILE`: print the rows as training will read them, or with a model the text as it will be trained."""
 
 import argparse
+import dataclasses
+import itertools
 import json
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
-from hf_emonavi.data.files import Record, read_records, read_separator
-from hf_emonavi.data.layouts import Columns, listed
-from hf_emonavi.data.rows import to_rows
+from hf_emonavi.data.labels import classes
+from hf_emonavi.data.layouts import listed
+from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.paths import Part, find_parts
+from hf_emonavi.data.reading import NOTHING_TO_TRAIN, name_of, read_rows
 from hf_emonavi.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-
-def _records(args: argparse.Namespace, columns: Columns) -> Iterator[Record]:
-    path = Path(args.file or args.dataset_name).expanduser()
-    if args.file and not path.is_dir():
-        return read_records(path, columns.accepts, read_separator(args.separator))
-    from hf_emonavi.data import arrow
-
-    name = str(path) if args.file else args.dataset_name
-    splits = arrow.load_splits(name, args.dataset_config)
-    return arrow.split_records(arrow.choose_split(splits, args.dataset_train_split, name), name)
+GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
+NOT_SHOWN = ("train_file", "eval_file", "dataset_eval_split", "shard")
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="emonavi data", description="Print a file's rows as training will read them.")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("file", nargs="?", help="a data file, or a dataset's folder")
-    source.add_argument("--dataset_name", help="a Hub dataset")
-    parser.add_argument("--dataset_config")
-    parser.add_argument("--dataset_train_split", default="train")
-    for part in ("prompt", "response", "text", "label"):
-        parser.add_argument(f"--{part}_column")
-    parser.add_argument("--separator", help="one character, or 'tab'")
-    parser.add_argument("--max_length", type=int, help="accepted, but not applied: that needs a model's tokenizer")
-    args = parser.parse_args(argv)
+    parser = argparse.ArgumentParser(
+        prog="emonavi data",
+        description="Print the rows as training will read them. With a model, print the exact text: on a terminal the "
+        "trained tokens are green, and piped it is JSON Lines. No weights are loaded.",
+    )
+    parser.add_argument("files", nargs="*", metavar="FILE", help="files, patterns or folders")
+    parser.add_argument("--train_file", nargs="+", action="extend", default=[], metavar="FILE", help="the same")
+    parser.add_argument("--model_name_or_path", help="The model whose tokenizer and chat template to use.")
+    parser.add_argument("--model_revision", help="A branch, tag or commit of a Hub model.")
+    for entry in dataclasses.fields(DataOptions):
+        if entry.name not in NOT_SHOWN:
+            kind: Any = {"nargs": "?", "const": True, "type": _boolean} if entry.type is bool else {}
+            kind |= {"type": int} if entry.type == int | None else {}
+            parser.add_argument(f"--{entry.name}", default=entry.default, help=entry.metadata["help"], **kind)
+    values = vars(parser.parse_intermixed_args(argv))
+    model, revision = values.pop("model_name_or_path"), values.pop("model_revision")
+    values["train_file"] += values.pop("files")
+    if bool(values["train_file"]) == bool(values["dataset_name"]):
+        parser.error("name either files or --dataset_name")
+    options = DataOptions(**values)
+    parts, _ = find_parts(options, logger.warning)
+    if model:
+        _print_sequences(parts, options, model, revision)
+    else:
+        if options.max_length or options.chat_template or options.last_turn_only:
+            logger.warning("--max_length, --chat_template and --last_turn_only apply only with --model_name_or_path.")
+        _print_rows(parts, options)
+    return 0
 
-    columns = Columns(args.prompt_column, args.response_column, args.text_column, args.label_column)
-    name = args.file or args.dataset_name
-    kept, empty, labels = 0, 0, Counter[str]()
-    readable = (sys.stdout.encoding or "").lower() == "utf-8"
-    for row in to_rows(_records(args, columns), columns, name):
+
+def _boolean(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("expected true or false")
+    return word.lower() == "true"
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
+
+
+def _print_rows(parts: Sequence[Part], options: DataOptions) -> None:
+    name, kept, empty, counts = name_of(parts), 0, 0, Counter[str]()
+    for _, row in read_rows(parts, options.columns(), options.separator, logger.warning):
         if filled := {key: value for key, value in row.items() if value}:
-            print(json.dumps(filled, ensure_ascii=not readable))
+            _print_json(filled)
             kept += 1
-            labels.update([row["label"]] if row["label"] else [])
+            counts.update([row["label"]] if row["label"] else [])
         else:
             empty += 1
     if not kept:
-        raise UserError(f"{name}: nothing to train on, as every row has an empty prompt, response, text or label.")
+        raise UserError(f"{name}: {NOTHING_TO_TRAIN}")
+    labels = classes(counts, name)
     left_out = f"; {empty:,} more left out, as the prompt, response, text or label is empty" if empty else ""
-    classes = f", with {len(labels):,} labels ({listed(sorted(labels))})" if labels else ""
-    logger.info("%s: %s rows%s%s.", name, f"{kept:,}", classes, left_out)
-    return 0
+    with_labels = f", with {len(labels):,} labels ({listed(labels)})" if labels else ""
+    logger.info("%s: %s rows%s%s.", name, f"{kept:,}", with_labels, left_out)
+
+
+def _print_sequences(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> None:
+    # These take seconds to import.
+    from hf_emonavi.data.sources import load_source
+    from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
+    from hf_emonavi.models.base import BaseModel
+    from hf_emonavi.tasks.chat import settle_template
+
+    source = load_source(parts, options.columns(), options.separator)
+    labels = source.labels()
+    base = BaseModel(model, revision, bool(labels), max_length=options.max_length)
+    settle_template(options, source, base.tokenizer, chat=False)
+    encoder = Encoder(base.tokenizer, base.max_length(), labels, options.last_turn_only)
+    examples = tokenize(source.rows, encoder, source.name)
+    tokens = Counter[bool]()
+    for number, example in enumerate(examples.dataset, 1):
+        ids = example["input_ids"]
+        trained = [False] * len(ids) if labels else [label != IGNORED for label in example["labels"]]
+        tokens.update(trained)
+        shown: dict[str, Any] = {"pieces": list(_pieces(base.tokenizer, ids, trained))}
+        shown |= {"label": labels[example["labels"][0]]} if labels else {}
+        if sys.stdout.isatty():
+            print(f"{DIM}--- {number}: {len(ids):,} tokens{RESET}\n{_coloured(shown)}")
+        else:
+            _print_json(shown)
+    share = "" if labels else f", of which {tokens[True]:,} are trained"
+    logger.info("%s: %s. %s tokens%s.", source.name, examples.summary, f"{tokens.total():,}", share)
+
+
+def _pieces(tokenizer: Any, ids: list[int], trained: list[bool]) -> Iterator[dict[str, Any]]:
+    """Each piece is decoded with all before it, as some tokenizers drop a space at the start of a text."""
+    end = shown = 0
+    for learned, stretch in itertools.groupby(trained):
+        end += len(list(stretch))
+        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+        yield {"text": text[shown:], "trained": learned}
+        shown = len(text)
+
+
+def _coloured(shown: dict[str, Any]) -> str:
+    """Control characters in the data are spelt out, so that they cannot steer the terminal."""
+    pieces = [(piece["text"], piece["trained"]) for piece in shown["pieces"]]
+    pieces += [("\nlabel: ", False), (shown["label"], True)] if "label" in shown else []
+    safe = [(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], text), on) for text, on in pieces]
+    return "".join(f"{GREEN}{text}{RESET}" if on else text for text, on in safe)

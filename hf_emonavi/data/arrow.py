@@ -10,7 +10,7 @@ from datasets import ClassLabel, Dataset, Features, Value
 from datasets.exceptions import DatasetsError
 from pyarrow import parquet
 
-from hf_emonavi.data.files import Record
+from hf_emonavi.data.records import Record
 from hf_emonavi.errors import UserError
 
 BATCH_ROWS = 100
@@ -45,13 +45,15 @@ def load_splits(name: str, config: str | None = None) -> dict[str, Dataset]:
         raise UserError(f"Cannot load the dataset {name!r}: {error.__cause__ or error}") from None
 
 
-def choose_split(splits: dict[str, Dataset], split: str, name: str) -> Dataset:
-    if split not in splits:
-        raise UserError(f"The dataset {name!r} has no split {split!r}. It has {', '.join(splits)}.")
-    return splits[split]
-
-
 def _records(batches: Iterable[Any], features: Features, source: str) -> Iterator[Record]:
     classes = {name: dict(enumerate(kind.names)) for name, kind in features.items() if isinstance(kind, ClassLabel)}
     for number, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), 1):
+        fields = {name: _unpadded(value) for name, value in fields.items()}
         yield f"{source}, row {number}", fields | {name: names.get(fields[name]) for name, names in classes.items()}
+
+
+def _unpadded(value: Any) -> Any:
+    """Arrow gives every object the keys of all, so one call would get the arguments of every other, as nulls."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value

@@ -1,83 +1,224 @@
-"""Render a chat with the tokenizer's template, and find the replies in the result."""
+"""Render each reply of a chat after the very prompt that inference would give it, and check that no text is lost.
 
+Nothing here knows any model. A prompt is what the template makes of the messages before a reply, and the reply is what
+the template adds to that, so no `{% generation %}` markers are needed.
+"""
+
+import functools
+import itertools
+import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from hf_emonavi.data.rows import Message, is_reply
+from hf_emonavi.data.layouts import listed
+from hf_emonavi.data.messages import Call, Message, is_reply
+from hf_emonavi.data.rows import Row
+from hf_emonavi.data.template import MARK, THINKING_ON, Dialect, Template, split_reasoning
 from hf_emonavi.errors import UserError
 
-Span = tuple[int, int]
-
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
-)
-_MARK = "\ue000reply\ue001"
+_EMPTY_THOUGHT = re.compile(r"^\s*(<think>\s*)?</think>\s*")
 
 
-def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Give a tokenizer with no chat template the plain one: a prompt, a line break, the reply, EOS."""
-    if not tokenizer.chat_template:
-        adds_bos = tokenizer.bos_token is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = ("{{ bos_token }}" if adds_bos else "") + PLAIN_TEMPLATE
+class Turn(NamedTuple):
+    prompt: str
+    reply: str  # With the marker that ends it.
 
 
 class ChatFormat:
-    """Works with any template, as it compares renderings and needs no `{% generation %}` markers."""
+    """With `last_turn_only`, the replies before a chat's last user message are context."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, last_turn_only: bool = False) -> None:
         self.tokenizer = tokenizer
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        special = sorted({*added, tokenizer.eos_token}, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, special)))
+        self.template = Template(tokenizer)
+        self._last_turn_only = last_turn_only
+        self._check_shape = functools.lru_cache(maxsize=1024)(self._check_stand_in)
 
-    def render(self, messages: Sequence[Message]) -> tuple[str, list[Span]]:
-        """The text of a chat that ends with a reply, and the span of each reply with its end of turn."""
-        text = self._apply(messages)
-        replies = [self._find(messages, at, text) for at, message in enumerate(messages) if is_reply(message)]
-        start, end = replies.pop()
-        if special := self._special.search(text, end):
-            closing = text[end : special.end()]
-            text = text[: special.end()]
-        else:  # The template never closes a reply with a token to stop at.
-            closing = text[end:].rstrip()
-            text = text[:end] + closing + self.tokenizer.eos_token
-        spans = []
-        for earlier_start, earlier_end in replies:
-            if text.startswith(closing, earlier_end):
-                earlier_end += len(closing)
-            elif other := self._special.match(text, earlier_end):
-                earlier_end = other.end()
-            spans.append((earlier_start, earlier_end))
-        return text, [*spans, (start, len(text))]
+    def turns(self, row: Row) -> list[Turn]:
+        """One for each reply that is trained. Refuses a chat of which the template would lose anything."""
+        calls = any("tool_calls" in message for message in row["messages"])
+        forms = itertools.product([False, True] if calls else [False], repeat=3)
+        refusals = []
+        for short_ids, text_arguments, empty_content in forms:
+            dialect = Dialect(self.template.takes_parts, empty_content, text_arguments, short_ids)
+            try:
+                turns = self._turns(row, dialect)
+                self._check_shape(json.dumps(_stand_in(row)), dialect)
+                return turns
+            except UserError as refusal:
+                refusals.append(refusal)
+        telling = next((refusal for refusal in refusals if "loses" in str(refusal)), refusals[0])
+        raise UserError(f"{telling}. Change the row, or give another template with --chat_template.")
 
     def closing_token_id(self) -> int:
         """The token that ends a reply in training, and so the one at which to stop generating."""
-        text, _ = self.render([Message(role="user", content="a"), Message(role="assistant", content="b")])
-        return int(self.tokenizer(text, add_special_tokens=False)["input_ids"][-1])
+        return self.stop_token_ids()[0]
 
-    def _apply(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
-                )
-            )
-        except TemplateError as error:
-            raise UserError(f"the model's chat template refuses this chat: {error}") from None
+    def stop_token_ids(self) -> list[int]:
+        """The token that ends a reply, and that which ends a tool call if it is another."""
+        ask, call = Message(role="user", content="a"), Call(id="call00000", name="f", arguments={"a": "b"})
+        rows = [Row(messages=[ask, Message(role="assistant", content="b")], text="", label="")]
+        rows.append(rows[0] | {"messages": [ask, Message(role="assistant", content="", tool_calls=[call])]})
+        ids: list[int] = []
+        for row in rows:
+            try:
+                ids.append(self.tokenizer(self.turns(row)[0].reply, add_special_tokens=False)["input_ids"][-1])
+            except UserError:
+                if not ids:
+                    raise
+        return list(dict.fromkeys(ids))
 
-    def _find(self, messages: Sequence[Message], at: int, text: str) -> Span:
-        """Whatever changes when reply `at` is replaced by a mark is that reply."""
-        marked = [*messages[:at], Message(role="assistant", content=_MARK), *messages[at + 1 :]]
-        before, *rest = self._apply(marked).split(_MARK)
-        if len(rest) == 1 and text.endswith(rest[0]):
-            if at and not text.startswith(before):
-                # Templates for reasoning models move a part of the reply, so it starts where generation does.
-                prompt = self._apply(messages[:at], add_generation_prompt=True)
-                before = prompt if before.startswith(prompt) else before
-            if text.startswith(before) and len(before) < len(text) - len(rest[0]):
-                return len(before), len(text) - len(rest[0])
-        raise UserError(f"cannot find the reply (message {at + 1}) in what the model's chat template makes of it.")
+    def _check_stand_in(self, row: str, dialect: Dialect) -> None:
+        """A lost "yes" may stand elsewhere in the text by chance, but a unique word in its place does not."""
+        self._turns(json.loads(row), dialect)
+
+    def _turns(self, row: Row, dialect: Dialect) -> list[Turn]:
+        messages, tools = row["messages"], row.get("tools", [])
+        settings = (
+            (THINKING_ON if has_reasoning(row) else {}) | row.get("chat_template_kwargs", {}) | {"tools": tools or None}
+        )
+        spelt = self.template.spell(messages, dialect)
+        replies = [at for at, message in enumerate(messages) if is_reply(message)]
+        if self._last_turn_only:
+            asked = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+            replies = [at for at in replies if at > asked]
+        turns: list[Turn] = []
+        for before, at in itertools.pairwise([-1, *replies]):
+            prompt = self.template.apply(spelt[:at], settings, prompt=True)
+            reply = self._close(self._continuation(spelt[: at + 1], settings, prompt, messages[at]), messages[at])
+            for tool in [] if turns else tools:
+                _require(tool["function"]["name"], prompt, f"the tool {listed([tool['function']['name']])}")
+            for number in range(before + 1, at):
+                _require_message(messages[number], number, prompt, dialect, trained=False)
+            _require_message(messages[at], at, reply, dialect, trained=True)
+            turns.append(Turn(prompt, reply))
+        return turns
+
+    def _continuation(
+        self, spelt: Sequence[Mapping[str, Any]], settings: Mapping[str, Any], prompt: str, message: Message
+    ) -> str:
+        """What the model is to write after `prompt`, for the last of the messages."""
+        whole = self.template.apply(spelt, settings)
+        opening, reply = ("", whole[len(prompt) :]) if whole.startswith(prompt) else self._diverge(spelt, settings)
+        reasoning = split_reasoning(message)[0]
+        opened = prompt.rstrip().endswith("<think>")  # The reply must then close the block, and not open it again.
+        if opened:
+            reply = re.sub(r"^\s*<think>\n?", "", reply)
+        elif "</think>" in opening:
+            reply = _EMPTY_THOUGHT.sub("", reply)
+        # Some templates cut the reasoning from every reply, as they are meant for history only.
+        thought, closed, _ = reply.partition("</think>")
+        cut = reasoning and not self.template.takes_reasoning_field and not (closed and _holds(thought, reasoning))
+        if cut or (opened and not closed):
+            answer = _EMPTY_THOUGHT.sub("", reply).lstrip()
+            reply = ("" if opened else "<think>\n") + f"{reasoning.strip()}\n</think>\n\n{answer}"
+        return reply
+
+    def _diverge(self, spelt: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> tuple[str, str]:
+        """For a prompt that is not the start of the whole chat: what only the prompt ends in, and the reply.
+
+        The history may differ anywhere, so the two are compared from a mark at the end of the message before.
+        """
+        *earlier, last, reply = spelt
+        content = last.get("content", "")
+        marked = {**last, "content": content + MARK if isinstance(content, str) else [*content, _text_part(MARK)]}
+        _, found, prompt = self.template.apply([*earlier, marked], settings, prompt=True).rpartition(MARK)
+        _, found_too, whole = self.template.apply([*earlier, marked, reply], settings).rpartition(MARK)
+        if not (found and found_too):
+            raise UserError(f"the chat template loses message {len(spelt) - 1} ({last['role']})")
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+        if shared != prompt:
+            shared = re.sub(r"<[^<>\s]*$", "", shared)  # Two markers may begin alike.
+        return prompt[len(shared) :], whole[len(shared) :]
+
+    def _close(self, reply: str, message: Message) -> str:
+        """End the reply with the marker at which generation is to stop."""
+        closing, trailer = self.template.ending
+        reply = reply.removesuffix(trailer).rstrip()
+        if closing and reply.endswith(self.template.markers):
+            return reply
+        return reply + (closing or self.template.next_turn_marker("tool_calls" in message))
+
+
+def has_reasoning(row: Row) -> bool:
+    return any(split_reasoning(message)[0] for message in row["messages"])
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _stand_in(row: Row) -> Row:
+    """A chat of the same shape, in which each text is a word of its own."""
+    words = (f"zq{number}qz" for number in itertools.count())
+
+    def replace(message: Message) -> Message:
+        reasoning, answer = split_reasoning(message)
+        new: Message = {**message, "content": next(words) if answer.strip() else ""}
+        if reasoning:
+            new["reasoning"] = next(words)
+        if "tool_calls" in message:
+            new["tool_calls"] = [
+                Call(id=f"call{at:05}", name=next(words), arguments={next(words): next(words)})
+                for at, _ in enumerate(message["tool_calls"])
+            ]
+        return new
+
+    messages = list(map(replace, row["messages"]))
+    waiting: list[Call] = []
+    for message in messages:
+        waiting = list(message.get("tool_calls", waiting))
+        if message["role"] == "tool":
+            call = waiting.pop(0) if waiting else Call(id="call00000", name="f", arguments={})
+            message["tool_call_id"], message["name"] = call["id"], call["name"]
+    stand_in: Row = {**row, "messages": messages}
+    if "tools" in row:
+        schema = {"name": next(words), "description": "d", "parameters": {"type": "object", "properties": {}}}
+        stand_in["tools"] = [{"type": "function", "function": schema}]
+    return stand_in
+
+
+def _require_message(message: Message, at: int, text: str, dialect: Dialect, trained: bool) -> None:
+    """Templates leave the reasoning, and what is said beside a call, out of history on purpose."""
+    name = f"message {at + 1} ({message['role']})"
+    reasoning, answer = split_reasoning(message)
+    if trained:
+        _require(reasoning, text, f"the reasoning of {name}")
+    if message["role"] == "system":  # SmolLM3 takes these as switches.
+        answer = max(re.split(r"/(?:no_)?think|/system_override", answer), key=len)
+    if trained or "tool_calls" not in message:
+        _require(answer, text, f"the text of {name}")
+    for call in message.get("tool_calls", []):
+        what = f"the call of {listed([call['name']])} in {name}"
+        arguments = call["arguments"]
+        if arguments and not dialect.text_arguments and repr(arguments) in text:  # It printed Python, not JSON.
+            raise UserError(f"the chat template loses {what}")
+        if dialect.text_arguments and json.dumps(arguments, ensure_ascii=False) not in text:
+            raise UserError(f"the chat template loses {what}")
+        for word in (call["name"], *_strings(arguments)):
+            _require(word, text, what)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in itertools.chain(*value.items()) if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _require(wanted: str, text: str, what: str) -> None:
+    if not _holds(text, wanted):
+        raise UserError(f"the chat template loses {what}")
+
+
+def _holds(text: str, wanted: str) -> bool:
+    """A template may change the spacing, and quote the text as JSON or Python."""
+    if wanted.strip() in text:
+        return True
+    forms = (wanted, json.dumps(wanted, ensure_ascii=False)[1:-1], json.dumps(wanted)[1:-1], repr(wanted)[1:-1])
+    squeezed = re.sub(r"[\s\\]", "", text)
+    return any(re.sub(r"[\s\\]", "", form) in squeezed for form in forms)

@@ -13,7 +13,13 @@ USUAL_NAMES = {
     "label": ("label", "labels", "category", "intent", "class"),
     "input": ("input", "context"),  # What an instruction is to be applied to, as in Alpaca.
     "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "verdict": ("label",),  # Whether a reply is a good one.
 }
+BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs", "verdict")
+OPTIONAL = {*BESIDE_A_CHAT, "input", "reasoning"}
 ACCEPTED = (
     "'messages'; 'conversations' (ShareGPT); 'instruction', 'input' and 'output' (Alpaca); 'prompt' and 'response'; "
     "'text'; or 'text' and 'label'"
@@ -64,14 +70,17 @@ class Columns:
                 raise UserError(f"{where}: {listed(matches)} could each be the {part}. {fix}.")
             return {part: matches[0]} if matches else {}
 
+        def pick_each(*parts: str) -> dict[str, str]:
+            return {part: name for each in parts for part, name in pick(each).items()}
+
         if self.text is None and self.label is None:
             if self.prompt is None and self.response is None and (chat := pick("messages")):
-                return chat | pick("system")
+                return chat | pick_each(*BESIDE_A_CHAT)
             instruction = self.prompt is None and "instruction" in map(plain, names)
             extra = pick("input") if instruction or plain(self.prompt or "") == "instruction" else {}
             pair = pick("prompt", extra.get("input")) | pick("response")
             if len(pair) == 2:
-                return pair | extra | pick("system")
+                return pair | extra | pick_each("reasoning", *BESIDE_A_CHAT)
             if pair:
                 missing = "response" if "prompt" in pair else "prompt"
                 raise UserError(

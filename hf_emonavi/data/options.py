@@ -1,11 +1,12 @@
 """The flags that name the data and say how to read it."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_emonavi.data.files import read_separator
 from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.tables import read_separator
 from hf_emonavi.errors import UserError, require_at_least
 
 
@@ -13,10 +14,18 @@ def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
+def _files(description: str) -> dict[str, str]:
+    return {"help": description, "action": "extend", "metavar": "FILE"}
+
+
 @dataclass
 class DataOptions:
-    train_file: str | None = option(None, "A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a saved dataset.")
-    eval_file: str | None = option(None, "Held-out rows. Without any, some training rows are held out.")
+    train_file: list[str] | None = field(
+        default=None, metadata=_files("Files, patterns or folders: JSON, tables, workbooks, texts or datasets.")
+    )
+    eval_file: list[str] | None = field(
+        default=None, metadata=_files("Held-out rows. Without any, some training rows are held out.")
+    )
     dataset_name: str | None = option(None, "A Hub dataset, in place of --train_file.")
     dataset_config: str | None = option(None, "The dataset's configuration.")
     dataset_train_split: str = option("train", "The dataset's split to train on.")
@@ -28,8 +37,11 @@ class DataOptions:
     shard: str | None = option(None, "'I/N' trains on the I-th of N parts of the data, from 1, for a later merge.")
     separator: str | None = option(None, "A table's separator, one character or 'tab', if the header hides it.")
     max_length: int | None = option(None, "The most tokens in an example: 1024, or the model's limit if lower.")
+    chat_template: str | None = option(None, "In place of the model's: a Jinja file, or a model that has a template.")
+    last_turn_only: bool = option(False, "Train only the replies to each chat's last user message.")
 
     def __post_init__(self) -> None:
+        self.train_file, self.eval_file = _names(self.train_file), _names(self.eval_file)
         if (self.train_file is None) == (self.dataset_name is None):
             raise UserError("Name the training data with either --train_file or --dataset_name.")
         self.separator = read_separator(self.separator)
@@ -40,10 +52,15 @@ class DataOptions:
 
     def identity(self) -> dict[str, Any]:
         """The flags that must stay the same for a run to be continued, besides those that shape its rows."""
-        return {"--shard": self.shard}
+        return {"--shard": self.shard, "--last_turn_only": self.last_turn_only}
 
     def shard_of(self) -> tuple[int, int]:
         match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "1/1")
         if not match or not 1 <= int(match[1]) <= int(match[2]):
             raise UserError(f"--shard must be I/N with I from 1 to N, such as 1/2; got {self.shard!r}.")
         return int(match[1]), int(match[2])
+
+
+def _names(given: Any) -> list[str] | None:
+    """A caller in Python may give one path for a list."""
+    return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given or [])] or None

@@ -1,122 +1,151 @@
 """Turn records of any accepted layout into rows: a chat, a text, or a text with a label."""
 
-import logging
-import math
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
-from hf_emonavi.data.files import MAX_ROW_CHARS, Record, parse_json
-from hf_emonavi.data.layouts import Columns, listed, plain
+from hf_emonavi.data.layouts import OPTIONAL, Columns, listed, plain
+from hf_emonavi.data.messages import (
+    Message,
+    is_message_list,
+    is_reply,
+    link_calls,
+    read_content,
+    read_messages,
+    read_tools,
+)
+from hf_emonavi.data.records import Note, Record, as_json, as_text, check_length, is_blank
 from hf_emonavi.errors import UserError
 
-logger = logging.getLogger(__name__)
-
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+MAX_NOTES = 50
 
 
-class Message(TypedDict):
-    role: str
-    content: str
-
-
-class Row(TypedDict):
-    """Either `messages` or `text` is filled, and `label` only with `text`. None is, if there is nothing to learn."""
-
+class _Parts(TypedDict):
     messages: list[Message]
     text: str
     label: str
 
 
-def to_rows(records: Iterable[Record], columns: Columns, source: str) -> Iterator[Row]:
-    """Yield one row per record. The first record decides the layout."""
+class Row(_Parts, total=False):
+    """Either `messages` or `text` is filled, and `label` only with `text`. None is, if there is nothing to learn."""
+
+    tools: list[dict[str, Any]]
+    chat_template_kwargs: dict[str, Any]
+
+
+def kind_of_row(row: Row) -> str | None:
+    """One of "chat", "text" and "labelled", unless the row is empty."""
+    return "chat" if row["messages"] else "labelled" if row["label"] else "text" if row["text"] else None
+
+
+class Omissions:
+    """Names each kind of thing that is in the data and is not trained, once, with the first place where it stands."""
+
+    def __init__(self, note: Note) -> None:
+        self._note = note
+        self._said: set[str] = set()
+
+    def say(self, sentence: str, where: str) -> None:
+        if sentence not in self._said and len(self._said) <= MAX_NOTES:
+            self._said.add(sentence)
+            self._note(f"{sentence} (first at {where})." if len(self._said) <= MAX_NOTES else "More is ignored.")
+
+    def field(self, name: str, where: str) -> None:
+        self.say(f"The field {listed([name])} is ignored", where)
+
+
+def to_rows(
+    records: Iterable[Record], columns: Columns, source: str, omissions: Omissions
+) -> Iterator[tuple[str, Row]]:
+    """Yield one row per record, with its place. The first record decides the layout."""
     names: set[str] = set()
     first: dict[str, str] = {}
     layout: dict[str, str] = {}
     for where, fields in records:
-        if fields.keys() != names:  # In JSON, a row may leave out an optional field, or be the first to have it.
+        if fields.keys() != names or not layout:  # In JSON, a row may leave out an optional field.
             names, layout = set(fields), _layout(list(fields), columns, first, where)
-        if not first:
-            first = layout
-            if unused := [name for name in fields if name not in layout.values()]:
-                logger.info("%s: reading %s; not %s.", source, listed(list(layout.values())), listed(unused))
-        yield _row({part: (fields[name], f"{where}, field {name!r}") for part, name in layout.items()})
+        first = first or layout
+        for name, value in fields.items():
+            if name not in layout.values() and not is_blank(value):
+                omissions.field(name, where)
+        values = {part: (fields[name], f"{where}, field {name!r}") for part, name in layout.items()}
+        yield where, _text_row(values) if "text" in layout else _chat_row(values, where, omissions)
     if not first:
         raise UserError(f"{source} has no rows.")
 
 
-def is_reply(message: Message) -> bool:
-    """Whether the model is to learn this message."""
-    return message["role"] == "assistant" and bool(message["content"].strip())
-
-
 def _layout(names: list[str], columns: Columns, first: dict[str, str], where: str) -> dict[str, str]:
-    required = {part: name for part, name in first.items() if part not in ("system", "input")}
+    required = {part: name for part, name in first.items() if part not in OPTIONAL}
     for name in required.values():
         if name not in names:
             raise UserError(f"{where}: no field {name!r}, which the first row has. It has {listed(names)}.")
     layout = columns.layout(names, where)
-    if first and not required.keys() == layout.keys() - {"system", "input"}:
+    if first and required.keys() != layout.keys() - OPTIONAL:
         raise UserError(f"{where}: its fields {listed(names)} are another layout than the first row's.")
     return layout
 
 
-def _row(values: dict[str, tuple[Any, str]]) -> Row:
-    cells = {part: _text(*value) for part, value in values.items() if part != "messages"}
-    if "text" in cells:
-        usable = all(cell.strip() for cell in cells.values())
-        label = cells.get("label", "").strip()
-        return Row(messages=[], text=cells["text"] if usable else "", label=label if usable else "")
+def _text_row(values: dict[str, tuple[Any, str]]) -> Row:
+    cells = {part: as_text(*value) for part, value in values.items()}
+    if not all(cell.strip() for cell in cells.values()):
+        return Row(messages=[], text="", label="")
+    return Row(messages=[], text=cells["text"], label=cells.get("label", "").strip())
+
+
+def _chat_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissions) -> Row:
     if "messages" in values:
-        messages = _messages(*values["messages"])
+        messages = read_messages(*values["messages"], omissions.field)
     else:
-        prompt = "\n\n".join(cells[part] for part in ("prompt", "input") if cells.get(part, "").strip())
-        exchange = [Message(role="user", content=prompt), Message(role="assistant", content=cells["response"])]
-        messages = exchange if prompt else []
-    if cells.get("system", "").strip() and messages and messages[0]["role"] != "system":
-        messages.insert(0, Message(role="system", content=cells["system"]))
-    # Nothing after the last reply carries a loss.
+        messages = _exchange(values, omissions)
+    if messages and "system" in values and (system := read_content(*values["system"])).strip():
+        if messages[0]["role"] != "system":
+            messages.insert(0, Message(role="system", content=system))
+        elif messages[0]["content"] != system:
+            omissions.say("A chat has a system message of its own, so its system column is ignored", where)
+    if "verdict" in values and _is_rejected(*values["verdict"], where, omissions):
+        messages = []
+    if messages and is_reply(messages[0]):
+        omissions.say("A reply that opens a chat has no prompt, so it is only context", where)
+        messages[0]["weight"] = 0
     end = max((at + 1 for at, message in enumerate(messages) if is_reply(message)), default=0)
-    return Row(messages=messages[:end], text="", label="")
+    if 0 < end < len(messages):
+        omissions.say("Messages after a chat's last reply carry no loss, and are left out", where)
+    row = Row(messages=messages[:end], text="", label="")
+    link_calls(row["messages"])
+    if end and "tools" in values and (tools := read_tools(*values["tools"])):
+        row["tools"] = tools
+    if end and "chat_template_kwargs" in values and (settings := as_json(*values["chat_template_kwargs"])):
+        if not isinstance(settings, dict):
+            raise UserError(f"{values['chat_template_kwargs'][1]}: expected an object.")
+        row["chat_template_kwargs"] = settings
+    check_length(len(json.dumps(row, ensure_ascii=False)), where)
+    return row
 
 
-def _text(value: Any, where: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool | int | float):
-        return str(value).lower()
-    if not isinstance(value, str):
-        raise UserError(f"{where}: expected text, found a {type(value).__name__}.")
-    if len(value) > MAX_ROW_CHARS:
-        raise UserError(f"{where}: longer than the limit of {MAX_ROW_CHARS:,} characters.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{where}: character {error.start + 1} is half of a Unicode surrogate pair.") from None
-    return value
+def _exchange(values: dict[str, tuple[Any, str]], omissions: Omissions) -> list[Message]:
+    """A prompt and a response, each a text or a list of messages. The replies in a prompt are context."""
+    if is_message_list(values["prompt"][0]) and "input" not in values:
+        prompt = read_messages(*values["prompt"], omissions.field)
+        for message in filter(is_reply, prompt):
+            message["weight"] = 0
+    else:
+        texts = [read_content(*values[part]) for part in ("prompt", "input") if part in values]
+        text = "\n\n".join(text for text in texts if text.strip())
+        prompt = [Message(role="user", content=text)] if text else []
+    if is_message_list(values["response"][0]):
+        response = read_messages(*values["response"], omissions.field)
+    else:
+        response = [Message(role="assistant", content=read_content(*values["response"]))]
+    if response and "reasoning" in values and (reasoning := read_content(*values["reasoning"])).strip():
+        response[0].setdefault("reasoning", reasoning)
+    return prompt + response if prompt else []
 
 
-def _messages(value: Any, where: str) -> list[Message]:
-    if isinstance(value, str):  # A table can hold a chat only as JSON.
-        value = parse_json(value, where) if value.strip() else None
-    if value is None:
-        return []
-    if not isinstance(value, list):
-        raise UserError(f"{where}: expected a list of messages.")
-    messages = [_message(message, f"{where}, message {number}") for number, message in enumerate(value, 1)]
-    if sum(len(message["content"]) for message in messages) > MAX_ROW_CHARS:
-        raise UserError(f"{where}: longer than the limit of {MAX_ROW_CHARS:,} characters.")
-    return messages
-
-
-def _message(value: Any, where: str) -> Message:
-    fields = {plain(name): field for name, field in value.items()} if isinstance(value, dict) else {}
-    if fields.get("tool_calls"):
-        raise UserError(f"{where}: 'tool_calls' is not supported. Write the call in 'content'.")
-    for speaker, content in (("role", "content"), ("from", "value")):
-        if speaker in fields and content in fields:
-            role = plain(_text(fields[speaker], where))
-            if role not in ROLES:
-                raise UserError(f"{where}: unknown role {listed([role])}. The roles are {listed(list(ROLES))}.")
-            return Message(role=ROLES[role], content=_text(fields[content], where))
-    raise UserError(f"{where}: expected an object with 'role' and 'content', or 'from' and 'value'.")
+def _is_rejected(value: Any, _: str, where: str, omissions: Omissions) -> bool:
+    """In TRL's unpaired preferences, a false `label` marks a completion that the model should not give."""
+    verdict = plain(str(value))
+    if verdict == "false":
+        omissions.say("Replies whose 'label' is false are left out", where)
+    elif verdict != "true" and not is_blank(value):
+        omissions.field("label", where)
+    return verdict == "false"

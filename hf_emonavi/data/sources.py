@@ -1,46 +1,81 @@
-"""Load the rows of a file or of a dataset's split into a memory-mapped, cached `Dataset`."""
+"""Load the rows of files or of a dataset's split into a memory-mapped, cached `Dataset`."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from datasets import Dataset, Features, List, Value
+from datasets import Dataset, Features, Value
 from datasets.exceptions import DatasetGenerationError
 
-from hf_emonavi.data.arrow import split_records
-from hf_emonavi.data.digests import code_digest, digest_files
-from hf_emonavi.data.files import check_file, read_records
+from hf_emonavi.data.digests import code_digest, digest, digest_files
+from hf_emonavi.data.labels import classes
 from hf_emonavi.data.layouts import Columns
-from hf_emonavi.data.rows import Row, to_rows
+from hf_emonavi.data.paths import File, Part
+from hf_emonavi.data.reading import NOTHING_TO_TRAIN, name_of, read_rows
+from hf_emonavi.data.rows import Row, kind_of_row
 from hf_emonavi.errors import UserError
 
-_STRING = Value("string")
-FEATURES = Features({"messages": List({"role": _STRING, "content": _STRING}), "text": _STRING, "label": _STRING})
+logger = logging.getLogger(__name__)
+
+# A row is stored as JSON, since the arguments of tool calls have no fixed types. The notes that arose while it was
+# read are stored with it, so that a run which finds the cache repeats them.
+FEATURES = Features({name: Value("string") for name in ("row", "where", "label", "notes")})
 
 
-def load_file(path: Path, columns: Columns, separator: str | None = None) -> Dataset:
-    """The rows of a local file."""
-    check_file(path)
-    return _cached(_file_rows, path=str(path), columns=columns, separator=separator, content=digest_files([path]))
+@dataclass(frozen=True)
+class Source:
+    """The rows to train on, or those to hold out."""
+
+    name: str
+    rows: Dataset
+
+    def each(self) -> Iterator[Row]:
+        return map(json.loads, self._cells("row"))
+
+    def identity(self) -> str:
+        """The same for the same rows, whatever the file's name, format or line ends."""
+        return f"{len(self.rows)} rows with digest {digest(self.each())}"
+
+    def kind(self) -> str:
+        """One of "chat", "text" and "labelled": that of the first row."""
+        if (kind := next(filter(None, map(kind_of_row, self.each())), None)) is None:
+            raise UserError(f"{self.name}: {NOTHING_TO_TRAIN}")
+        return kind
+
+    def labels(self) -> list[str]:
+        """The names of the classes; none unless the rows are labelled."""
+        return classes(Counter(filter(None, self._cells("label"))), self.name) if self.kind() == "labelled" else []
+
+    def _cells(self, name: str) -> Iterator[str]:
+        for batch in self.rows.select_columns(name).with_format("arrow").iter(1000):
+            yield from batch[name].to_pylist()
 
 
-def load_split(split: Dataset, source: str, columns: Columns) -> Dataset:
-    """The rows of one of a dataset's splits."""
-    return _cached(_split_rows, split=split, source=source, columns=columns)
-
-
-def _file_rows(path: str, columns: Columns, separator: str | None, **_cache_key: str) -> Iterator[Row]:
-    yield from to_rows(read_records(Path(path), columns.accepts, separator), columns, path)
-
-
-def _split_rows(split: Dataset, source: str, columns: Columns, **_cache_key: str) -> Iterator[Row]:
-    yield from to_rows(split_records(split, source), columns, source)
-
-
-def _cached(generator: Any, **arguments: Any) -> Dataset:
+def load_source(parts: Sequence[Part], columns: Columns, separator: str | None = None) -> Source:
+    """Read the rows, or find them in the cache, and say what is ignored."""
+    files = [digest_files([part.path]) for part in parts if isinstance(part, File)]
+    # `datasets` would take a list for shards, and hash a split by its content.
+    contents = [part if isinstance(part, File) else (part.name, part.dataset._fingerprint) for part in parts]
+    key = digest([repr(contents), files, repr(columns), separator, code_digest()])
+    arguments = {"parts": tuple(parts), "columns": columns, "separator": separator}
     try:
-        return Dataset.from_generator(generator, features=FEATURES, gen_kwargs={**arguments, "code": code_digest()})
+        rows = Dataset.from_generator(_stored_rows, features=FEATURES, gen_kwargs=arguments, fingerprint=key)
     except DatasetGenerationError as error:
         if isinstance(error.__cause__, UserError | OSError):
             raise error.__cause__ from None
         raise
+    source = Source(name_of(parts), rows)
+    for notes in filter(None, source._cells("notes")):
+        logger.warning("%s", notes)
+    return source
+
+
+def _stored_rows(parts: Sequence[Part], columns: Columns, separator: str | None) -> Iterator[dict[str, Any]]:
+    notes: list[str] = []
+    for where, row in read_rows(parts, columns, separator, notes.append):
+        text = json.dumps(row, ensure_ascii=False)
+        yield {"row": text, "where": where, "label": row["label"], "notes": "\n".join(notes)}
+        notes.clear()

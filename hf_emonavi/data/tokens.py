@@ -1,6 +1,5 @@
 """Turn rows into tokens and labels, and account for every row that is cut or left out."""
 
-import bisect
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -12,14 +11,15 @@ from datasets import Dataset, Features, List, Value
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from hf_emonavi.data.chat import ChatFormat
+from hf_emonavi.data.chat import ChatFormat, Turn
 from hf_emonavi.data.digests import code_digest, digest
+from hf_emonavi.data.labels import label_key
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.rows import Row
 from hf_emonavi.errors import UserError
 
 IGNORED = -100
-# What became of a row. "continued" is a later piece of one that was "split"; the last two are left out.
+# What became of a row. "continued" is any example of a row but its first; the last two are left out.
 FATES = ("whole", "cut", "split", "continued", "lost", "empty")
 FEATURES = Features(
     {
@@ -50,19 +50,28 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 class Encoder:
     """Encodes rows for one tokenizer and length limit, and for a classifier's `labels` if there are any."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, labels: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        labels: Sequence[str] = (),
+        last_turn_only: bool = False,
+    ) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
-        self.label_ids = {label: number for number, label in enumerate(labels)}
+        self.labels = list(labels)
+        self.last_turn_only = last_turn_only
+        # An exact spelling comes first, for a head that tells `Spam` from `spam`.
+        self._label_ids = {spell(label): at for spell in (label_key, str) for at, label in enumerate(labels)}
 
     @functools.cached_property
     def _chat(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer)
+        return ChatFormat(self.tokenizer, self.last_turn_only)
 
     def encode(self, row: Row) -> Iterator[dict[str, Any]]:
-        """The examples of one row: one for a chat, and as many as it takes for a text."""
+        """The examples of one row: several if a text is long, or if a template rewrites a chat's history."""
         if row["messages"]:
-            yield self._encode_chat(row)
+            yield from self._encode_chat(row)
         elif row["label"]:
             yield self._encode_labelled(row["text"], row["label"])
         elif row["text"]:
@@ -70,32 +79,57 @@ class Encoder:
         else:
             yield _example([], [], 0, "empty", 0)
 
-    def _encode_chat(self, row: Row) -> dict[str, Any]:
-        text, spans = self._chat.render(row["messages"])
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids = encoded["input_ids"]
-        starts, ends = zip(*encoded["offset_mapping"], strict=True)
-        labels = [IGNORED] * len(ids)
-        for start, end in spans:
-            first, last = max(1, bisect.bisect_right(ends, start)), bisect.bisect_left(starts, end)
-            labels[first:last] = ids[first:last]
-        prompt = next((message for message in row["messages"] if message["role"] == "user"), row["messages"][0])
-        group = _group(prompt["content"])
-        labels = labels[: self.max_length]
-        if all(label == IGNORED for label in labels):
-            return _example([], [], group, "lost", len(ids))
-        return _example(ids[: self.max_length], labels, group, "cut" if len(ids) > len(labels) else "whole", len(ids))
+    def _encode_chat(self, row: Row) -> Iterator[dict[str, Any]]:
+        messages = row["messages"]
+        group = _group(next((message for message in messages if message["role"] == "user"), messages[0])["content"])
+        sequences = list(self._sequences(self._chat.turns(row)))
+        needs = max((len(ids) for ids, _ in sequences), default=0)
+        cut = [(ids[: self.max_length], labels[: self.max_length]) for ids, labels in sequences]
+        kept = [(ids, labels) for ids, labels in cut if labels.count(IGNORED) < len(labels)]
+        if not kept:
+            yield _example([], [], group, "lost" if sequences else "empty", needs)
+        for number, (ids, labels) in enumerate(kept):
+            fate = "continued" if number else "cut" if needs > self.max_length else "whole"
+            yield _example(ids, labels, group, fate, needs)
+
+    def _sequences(self, turns: Sequence[Turn]) -> Iterator[tuple[list[int], list[int]]]:
+        """Tokens and labels. Turns share a sequence for as long as each prompt begins with all that came before."""
+        ids: list[int] = []
+        labels: list[int] = []
+        text = marker = ""  # What `ids` spell, and the marker at their end if more may follow.
+        for prompt, reply in turns:
+            if not (marker and prompt.startswith(text)):
+                if ids:
+                    yield ids, labels
+                ids, labels, text, marker = [], [], "", ""
+            asked = self._ids(prompt[len(text) :], marker)
+            both = self._ids(prompt[len(text) :] + reply, marker)
+            # A token may span the end of the prompt, but at inference the prompt is tokenized alone.
+            clean = both[: len(asked)] == asked
+            answered = both[len(asked) :] if clean else self._ids(reply, str(self.tokenizer.eos_token))
+            ids += asked + answered
+            labels += [IGNORED] * len(asked) + answered
+            labels[0] = IGNORED
+            text = prompt + reply
+            marker = next((end for end in self._chat.template.markers if clean and reply.endswith(end)), "")
+        if ids:
+            yield ids, labels
+
+    def _ids(self, text: str, after: str) -> list[int]:
+        """The tokens of a text that follows a marker, if any: tokenizing starts afresh at each."""
+        ids = self.tokenizer(after + text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return list(ids["input_ids"][1 if after else 0 :])
 
     def _encode_labelled(self, text: str, label: str) -> dict[str, Any]:
-        if label not in self.label_ids:
-            raise UserError(f"the label {listed([label])} is not among those trained: {listed(list(self.label_ids))}.")
+        if (number := self._label_ids.get(label, self._label_ids.get(label_key(label)))) is None:
+            raise UserError(f"the label {listed([label])} is not among those trained: {listed(self.labels)}.")
         ids = self.tokenizer(text, verbose=False)["input_ids"]
         needs = len(ids)
         if needs > self.max_length:  # The tokenizer keeps its closing token, which a plain cut would drop.
             ids = self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"]
             self.tokenizer.backend_tokenizer.no_truncation()
         fate = "empty" if not ids else "cut" if needs > len(ids) else "whole"
-        return _example(ids, [self.label_ids[label]], _group(text), fate, needs)
+        return _example(ids, [number], _group(text), fate, needs)
 
     def _encode_text(self, text: str) -> Iterator[dict[str, Any]]:
         ids = self.tokenizer(text, verbose=False)["input_ids"]
@@ -112,26 +146,25 @@ class Encoder:
 
 
 def tokenize(rows: Dataset, encoder: Encoder, source: str) -> Examples:
-    """Encode all rows, with a progress bar and a cache."""
+    """Encode all rows, as `sources.py` stores them, with a progress bar and a cache."""
 
-    def encode_batch(batch: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
+    def encode_batch(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         examples: list[dict[str, Any]] = []
-        for at, messages, text, label in zip(indices, batch["messages"], batch["text"], batch["label"], strict=True):
+        for row, where in zip(batch["row"], batch["where"], strict=True):
             try:
-                examples.extend(encoder.encode(Row(messages=messages, text=text, label=label)))
+                examples.extend(encoder.encode(json.loads(row)))
             except UserError as error:
-                raise UserError(f"{source}, row {at + 1}: {error}") from None
+                raise UserError(f"{where}: {error}") from None
         return {name: [example[name] for example in examples] for name in FEATURES}
 
-    settings = [tokenizer_digest(encoder.tokenizer), encoder.max_length, encoder.label_ids, code_digest()]
+    settings = [tokenizer_digest(encoder.tokenizer), encoder.max_length, encoder.labels, encoder.last_turn_only]
     encoded = rows.map(
         encode_batch,
         batched=True,
         batch_size=100,
-        with_indices=True,
         remove_columns=rows.column_names,
         features=FEATURES,
-        new_fingerprint=digest([rows._fingerprint, *settings]),
+        new_fingerprint=digest([rows._fingerprint, code_digest(), *settings]),
         desc="Tokenizing",
     )
     fates = column(encoded, "fate")
@@ -152,6 +185,10 @@ def tokenize(rows: Dataset, encoder: Encoder, source: str) -> Examples:
         "empty": "left out, as the prompt, response, text or label is empty",
     }
     parts = [f"{len(rows):,} rows", *(f"{count[fate]:,} {remark}" for fate, remark in remarks.items() if count[fate])]
+    if count["cut"] or count["lost"]:
+        parts.append(f"--max_length {column(encoded, 'needs').max()} would keep every row whole")
+    if count["continued"] and not count["split"]:
+        parts.append(f"{len(usable):,} sequences, as the template renders a reply differently once it is history")
     return Examples(take(encoded.remove_columns(["fate", "needs"]), usable), "; ".join(parts))
 
 

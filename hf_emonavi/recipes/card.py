@@ -64,7 +64,7 @@ def _settings(job: Job) -> dict[str, Any]:
         "Shard": options.shard,
         "Training examples": len(job.corpus.train),
         "Of those, replayed from earlier stages": job.corpus.replayed or None,
-        "Held-out data": options.eval_file and last_part(options.eval_file),
+        "Held-out data": options.eval_file and ", ".join(map(last_part, options.eval_file)),
         "Held-out examples": len(job.corpus.held_out),
         "Labels": len(job.corpus.labels) or None,
         "Most tokens per example": job.base.max_length(),

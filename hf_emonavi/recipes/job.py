@@ -8,7 +8,9 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from hf_emonavi.data.corpus import Corpus, Source, build_corpus, read_sources
+from hf_emonavi.data.corpus import Corpus, build_corpus, read_sources
+from hf_emonavi.data.labels import keep_numbering
+from hf_emonavi.data.sources import Source
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapters, blocks
 from hf_emonavi.models.base import BaseModel, locate
@@ -128,7 +130,7 @@ def _order_labels(found: list[str], base: BaseModel, adapter: str | None, source
     if adapter and (known := record_of(Path(adapter)).get("labels")):
         return list(known)
     known = [name for _, name in sorted(base.config.id2label.items())]
-    if set(found) <= set(known):
+    if keep_numbering(found, known) == known:
         return known
     if len(found) < 2:
         raise UserError(f"{source}: every row has the label {found[0]!r}. For plain text, give --text_column alone.")

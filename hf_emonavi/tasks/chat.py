@@ -1,10 +1,17 @@
 """Chats and texts, learned by a causal language model."""
 
+import itertools
+import logging
+
 from transformers import PreTrainedTokenizerBase
 
-from hf_emonavi.data.chat import ensure_template
-from hf_emonavi.data.corpus import Corpus, Source, build_corpus
+from hf_emonavi.data.chat import has_reasoning
+from hf_emonavi.data.corpus import Corpus, build_corpus
 from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.sources import Source
+from hf_emonavi.data.template import Template, ensure_template, read_template
+
+logger = logging.getLogger(__name__)
 
 
 def chat_corpus(
@@ -16,6 +23,15 @@ def chat_corpus(
     chat: bool,
 ) -> Corpus:
     """Give the tokenizer the template that is saved with the result, and encode. `chat`: an earlier stage had chats."""
-    if chat or "chat" in (train.kind(), held_out and held_out.kind()):
+    settle_template(options, train, tokenizer, chat or (held_out is not None and held_out.kind() == "chat"))
+    shard = options.shard_of()
+    return build_corpus(train, held_out, tokenizer, max_length, shard=shard, last_turn_only=options.last_turn_only)
+
+
+def settle_template(options: DataOptions, train: Source, tokenizer: PreTrainedTokenizerBase, chat: bool) -> None:
+    if options.chat_template:
+        tokenizer.chat_template = read_template(options.chat_template)
+    if chat or train.kind() == "chat":
         ensure_template(tokenizer)
-    return build_corpus(train, held_out, tokenizer, max_length, shard=options.shard_of())
+    if any(map(has_reasoning, itertools.islice(train.each(), 1000))) and Template(tokenizer).thinks_only_if_asked():
+        logger.info("Chats with reasoning are rendered with enable_thinking=True. Pass that at inference too.")

@@ -6,10 +6,12 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from hf_emonavi.data.batches import Collator, group_by_length
-from hf_emonavi.data.chat import ChatFormat, ensure_template
+from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.layouts import Columns
-from hf_emonavi.data.sources import load_file
+from hf_emonavi.data.paths import File
+from hf_emonavi.data.sources import load_source
 from hf_emonavi.data.split import held_out_size, hold_out
+from hf_emonavi.data.template import ensure_template
 from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
 from hf_emonavi.errors import UserError
 from tests.recipes import tiny
@@ -20,22 +22,24 @@ REASONING = (
     "{{ m.content.split('|')[0] if '|' in m.content }}</think>{% endif %}{{ m.content.split('|')[-1] }}<end>\n"
     "{% endfor %}{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
-# Each template, none with {% generation %} markers, and what follows an earlier and the last reply in the labels.
+# Each template, none with {% generation %} markers, and how it has a reply trained.
 TEMPLATES = {
-    "turn tokens": (tiny.CHAT_TEMPLATE, "<end>", "<end>"),
-    "none": (None, "<eos>", "<eos>"),
+    "turn tokens": (tiny.CHAT_TEMPLATE, "{}<end>"),
+    "none": (None, "{}<eos>"),
     "brackets": (
         EACH + "{{ '[INST] ' ~ m.content ~ ' [/INST]' if m.role == 'user' else m.content ~ ' <eos>' }}{% endfor %}",
-        " <eos>",
-        " <eos>",
+        "{} <eos>",
     ),
-    "no closing token": (EACH + "{{ m.role }}:\n{{ m.content }}\n{% endfor %}", "", "<eos>"),
+    "no closing token": (
+        EACH + "{{ m.role }}:\n{{ m.content }}\n{% endfor %}{{ 'assistant:\n' if add_generation_prompt }}",
+        "{}<eos>",
+    ),
     "another last token": (
-        EACH + "<start>{{ m.content }}{{ '<eos>' if loop.last else '<end>' }}{% endfor %}",
-        "<end>",
-        "<eos>",
+        EACH + "<start>{{ m.content }}{{ '<eos>' if loop.last and m.role != 'user' else '<end>' }}{% endfor %}"
+        "{{ '<start>' if add_generation_prompt }}",
+        "{}<eos>",
     ),
-    "last turn differs": (REASONING, "<end>", "<end>"),
+    "last turn differs": (REASONING, "<think></think>{}<end>"),
 }
 
 
@@ -52,26 +56,32 @@ def chat(*contents):
 
 def labelled(encoding, row):
     """The text of each stretch of labelled tokens."""
-    (example,) = encoding.encode(row)
-    assert all(label in (token, IGNORED) for token, label in zip(example["input_ids"], example["labels"], strict=True))
-    stretches = itertools.groupby(example["labels"], lambda label: label != IGNORED)
-    return [encoding.tokenizer.decode(list(labels)) for supervised, labels in stretches if supervised]
+    texts = []
+    for example in encoding.encode(row):
+        ids, labels = example["input_ids"], example["labels"]
+        assert all(label in (token, IGNORED) for token, label in zip(ids, labels, strict=True))
+        stretches = itertools.groupby(labels, lambda label: label != IGNORED)
+        texts += [encoding.tokenizer.decode(list(stretch)) for supervised, stretch in stretches if supervised]
+    return texts
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_labels_are_exactly_the_replies_and_their_ends_of_turn(name):
-    template, earlier, last = TEMPLATES[name]
+    template, form = TEMPLATES[name]
     encoding = encoder(template)
     # The replies also occur in the prompts and the role names, where searching for them would go wrong.
-    assert labelled(encoding, chat("say red", "red", "say assistant", "assistant")) == [
-        f"red{earlier}",
-        f"assistant{last}",
-    ]
-    assert last.endswith(encoding.tokenizer.decode(ChatFormat(encoding.tokenizer).closing_token_id()))
+    row = chat("say red", "red", "say assistant", "assistant")
+    assert labelled(encoding, row) == [form.format("red"), form.format("assistant")]
+    assert form.endswith(encoding.tokenizer.decode(ChatFormat(encoding.tokenizer).closing_token_id()))
 
 
-def test_reasoning_that_the_template_rewrites_is_labelled():
-    assert labelled(encoder(REASONING), chat("say", "hmm|red")) == ["<think>hmm</think>red<end>"]
+def test_a_prompt_keeps_the_tokens_that_it_has_alone():
+    encoding = encoder(EACH + "{{ m.content }}{{ ' ' if m.role == 'user' else '<end>' }}{% endfor %}")
+    tokens = encoding.tokenizer
+    assert len(tokens(" red")["input_ids"]) == 1
+    first, second = encoding.encode(chat("say", "red", "say", "blue"))
+    assert first["input_ids"] == tokens("say ")["input_ids"] + tokens("red<end>")["input_ids"]
+    assert second["input_ids"] == tokens("say red<end>say ")["input_ids"] + tokens("blue<end>")["input_ids"]
 
 
 TURN_TOKENS = encoder(tiny.CHAT_TEMPLATE)
@@ -87,12 +97,13 @@ def test_any_replies_are_labelled_exactly(turns):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        (EACH + "{{ m.content if m.role == 'user' }}{% endfor %}", "row 1: cannot find the reply"),
-        (EACH + "{{ m.content }}{{ m.content }}{% endfor %}", "row 1: cannot find the reply"),
-        ("{{ raise_exception('Roles must alternate') }}", "row 1: .*Roles must alternate"),
+        (EACH + "{{ m.content if m.role == 'user' }}{% endfor %}", "line 1: .*loses the text of message 2"),
+        (EACH + "{{ m.content if m.role != 'user' else 'say' }}{% endfor %}", "line 1: .*loses the text of message 1"),
+        (EACH + "{{ m.content.replace('red', 'blue') }}{% endfor %}", "line 1: .*loses the text of message 2"),
+        ("{{ raise_exception('Roles must alternate') }}", "line 1: .*Roles must alternate"),
     ],
 )
-def test_replies_that_cannot_be_found_are_an_error(tmp_path, template, cause):
+def test_text_that_a_template_loses_is_an_error(tmp_path, template, cause):
     with pytest.raises(UserError, match=cause):
         tokenized(tmp_path, [("say", "red")], encoder(template))
 
@@ -124,7 +135,7 @@ def test_eos_keeps_its_label_when_it_is_also_the_pad_token():
 
 def tokenized(folder, pairs, encoding):
     path = tiny.write_rows(folder / "a.jsonl", [{"prompt": prompt, "response": reply} for prompt, reply in pairs])
-    return tokenize(load_file(path, Columns()), encoding, "a.jsonl")
+    return tokenize(load_source([File(path)], Columns()).rows, encoding, "a.jsonl")
 
 
 def words(count):
@@ -137,7 +148,7 @@ def test_cut_rows_are_counted_and_those_without_an_answer_left_out(tmp_path):
     assert examples.dataset["length"][:] == [32, 10]
     assert examples.summary == (
         "5 rows; 1 cut at --max_length 32; 1 left out, as --max_length 32 cuts off the whole response; "
-        "2 left out, as the prompt, response, text or label is empty"
+        "2 left out, as the prompt, response, text or label is empty; --max_length 47 would keep every row whole"
     )
 
 

@@ -1,18 +1,24 @@
 import csv
+import datetime
+import gzip
 import io
 import json
 
 import datasets
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.templates import said
 from hf_emonavi import cli
-from hf_emonavi.data.arrow import load_splits
-from hf_emonavi.data.files import MAX_NESTING, MAX_ROW_CHARS, SEPARATORS, read_records
+from hf_emonavi.data import files
 from hf_emonavi.data.layouts import Columns
-from hf_emonavi.data.rows import to_rows
-from hf_emonavi.data.sources import load_file, load_split
+from hf_emonavi.data.paths import File, dataset_splits
+from hf_emonavi.data.reading import read_rows
+from hf_emonavi.data.records import MAX_NESTING, MAX_ROW_CHARS
+from hf_emonavi.data.sources import load_source
+from hf_emonavi.data.tables import SEPARATORS
 from hf_emonavi.errors import UserError
 
 AWKWARD = [
@@ -24,10 +30,9 @@ AWKWARD = [
 ]
 
 
-def read(path, content, columns=None, separator=None):
-    columns = columns or Columns()
+def read(path, content, columns=None, separator=None, note=print):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(to_rows(read_records(path, columns.accepts, separator), columns, str(path)))
+    return [row for _, row in read_rows([File(path)], columns or Columns(), separator, note)]
 
 
 def pairs(rows):
@@ -47,16 +52,56 @@ def objects(cells):
 FORMATS = {
     "a.jsonl": lambda cells: "".join(json.dumps(row) + "\n" for row in objects(cells)),
     "a.json": lambda cells: json.dumps(objects(cells), indent=1, ensure_ascii=False),
+    "lines.json": lambda cells: "".join(json.dumps(row) + "\n" for row in objects(cells)),
+    "key.json": lambda cells: json.dumps({"version": 2, "data": objects(cells)}),
+    "indented.json": lambda cells: json.dumps({"tags": [{"a": 1}], "data": objects(cells)}, indent=1),
+    "excel.txt": lambda cells: table(cells, "\t"),
     "a.tsv": lambda cells: table(cells, "\t"),
     **{f"{n}.csv": lambda cells, by=by: table(cells, by) for n, by in enumerate(SEPARATORS)},
 }
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_cells_arrive_as_typed_however_the_file_was_saved(tmp_path, name, mark, line_end):
-    assert pairs(read(tmp_path / name, mark + FORMATS[name](AWKWARD).replace("\n", line_end))) == AWKWARD
+def test_cells_arrive_as_typed_however_the_file_was_saved(tmp_path, name, encoding, line_end):
+    content = FORMATS[name](AWKWARD).replace("\n", line_end).encode(encoding)
+    assert pairs(read(tmp_path / name, content)) == AWKWARD
+    assert pairs(read(tmp_path / f"{name}.gz", gzip.compress(content))) == AWKWARD
+
+
+def workbook(**sheets):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(saved)
+    return saved.getvalue()
+
+
+def test_a_workbook_gives_its_first_sheet_of_rows_and_names_the_others(tmp_path):
+    typed = [[7, 0.1 + 0.2], [datetime.datetime(2024, 2, 1), True]]
+    header = ["Prompt", "Response"]
+    content = workbook(
+        about=[["Notes"]], train=[["Title"], [], header, *AWKWARD, [], *typed], test=[header, ["a", "b"]]
+    )
+    notes = []
+    assert pairs(read(tmp_path / "a.xlsx", content, note=notes.append)) == [
+        *AWKWARD,
+        ["7", "0.3"],
+        ["2024-02-01", "TRUE"],
+    ]
+    assert "reading the sheet 'train'; not 'about', 'test'" in notes[0]
+
+
+def test_limits_apply_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_PARSED_CHARS", 1000)
+    with pytest.raises(UserError, match="1,000 characters at most"):
+        read(tmp_path / "a.json.gz", gzip.compress(json.dumps(objects([["a", "b"]] * 100)).encode()))
+    monkeypatch.setattr("hf_emonavi.data.tables.MAX_SHEET_BYTES", 1000)
+    with pytest.raises(UserError, match="unpacks to more than 1,000 bytes"):
+        read(tmp_path / "a.xlsx", workbook(train=[["text"]] * 100))
 
 
 cell = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip)
@@ -112,7 +157,16 @@ GOOD = '{"prompt": "a", "response": "b"}\n'
 REFUSED = {
     "empty": ("a.jsonl", "\n", "has no rows"),
     "header only": ("a.csv", "prompt,response\n", "has no rows"),
-    "other kind": ("a.xlsx", "x", "must end in one of"),
+    "other kind": ("a.docx", "x", "must end in one of"),
+    "not a workbook": ("a.xlsx", "x", "not a readable Excel workbook"),
+    "cut gzip": ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "not a whole gzip file"),
+    "long packed line": ("a.txt.gz", gzip.compress(b"b" * (MAX_ROW_CHARS + 1)), "line 1: longer than the limit"),
+    "two lists": ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "'train', 'test' could each"),
+    "stray quotes": (
+        "a.tsv",
+        'text\tlabel\na\tx\n"Great, I said\ty\nb\tx\nthe 27"\ty\nc\tx\n',
+        "line 3: a quote opens here and closes on line 5",
+    ),
     "not Parquet": ("a.parquet", "x", "not a readable Parquet file"),
     "mixed": (
         "a.jsonl",
@@ -120,7 +174,6 @@ REFUSED = {
         "line 2: its fields 'text', 'label' are another",
     ),
     "not UTF-8": ("a.csv", "prompt,response\né,b".encode("cp1252"), "not UTF-8"),
-    "UTF-16": ("a.csv", "prompt,response\na,b".encode("utf-16"), "not UTF-8"),
     "unknown layout": ("a.csv", "mr;ref\ntext;b\n", "columns are 'mr', 'ref'. Expected 'messages'"),
     "half a layout": ("a.csv", "question,text\na,b\n", "no response column to go with 'question'"),
     "two prompts": ("a.csv", "question,prompt,output\na,b,c\n", "'question', 'prompt' could each be the prompt"),
@@ -134,7 +187,18 @@ REFUSED = {
     "not text": ("a.jsonl", GOOD + '{"prompt": "a", "response": [1]}', "line 2, field 'response': expected text"),
     "surrogate": ("a.jsonl", '{"text": "\\ud800"}', "field 'text': character 1"),
     "role": ("a.jsonl", '{"messages": [{"role": "cat", "content": "a"}]}', "message 1: unknown role 'cat'"),
-    "tool call": ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "'tool_calls'"),
+    "tool call": (
+        "a.jsonl",
+        '{"messages": [{"role": "assistant", "tool_calls": [1]}]}',
+        "'tool_calls': expected a call",
+    ),
+    "arguments": (
+        "a.jsonl",
+        '{"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "{a"}}]}',
+        "the arguments of 'f': not valid JSON",
+    ),
+    "image": ("a.jsonl", '{"prompt": [{"type": "image_url"}], "response": "b"}', "a part of type 'image_url'"),
+    "weight": ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "must be 0 or 1"),
     "deep": ("a.jsonl", nested(MAX_NESTING + 1), "nested more than 32"),
     "very deep": ("a.jsonl", nested(100_000), "nested more than 32"),
     "long line": ("a.txt", "a\n" + "b" * (MAX_ROW_CHARS + 1), "line 2: longer than the limit"),
@@ -155,13 +219,13 @@ def test_the_cache_follows_the_content_and_the_columns(tmp_path):
     path = tmp_path / "a.csv"
     for cells in ([["a", "b"]], [["a", "c"]]):
         path.write_text(table(cells))
-        assert pairs(load_file(path, Columns())) == cells
-    assert pairs(load_file(path, Columns("response", "prompt"))) == [["c", "a"]]
+        assert pairs(load_source([File(path)], Columns()).each()) == cells
+    assert pairs(load_source([File(path)], Columns("response", "prompt")).each()) == [["c", "a"]]
 
 
 def test_a_dataset_of_tables_keeps_its_cells_as_typed(tmp_path):
     (tmp_path / "train.csv").write_text(table(AWKWARD[:3]))
-    assert pairs(load_split(load_splits(str(tmp_path))["train"], "name", Columns())) == AWKWARD[:3]
+    assert pairs(load_source(dataset_splits(str(tmp_path), None)["train"], Columns()).each()) == AWKWARD[:3]
 
 
 SYSTEM, ASK, REPLY = "Be brief.", "Translate.\n\nchat", "cat"
@@ -174,6 +238,15 @@ SYSTEM, ASK, REPLY = "Be brief.", "Translate.\n\nchat", "cat"
         {"SYSTEM": SYSTEM, "instruction": ASK, "input": "", "output": REPLY},
         {"system": SYSTEM, "input": ASK, "output": REPLY},
         {"system": SYSTEM, "conversations": [{"from": "human", "value": ASK}, {"from": "gpt", "value": REPLY}]},
+        {"prompt": [said("system", SYSTEM), said("user", ASK)], "completion": [said("assistant", REPLY)]},
+        {"system": SYSTEM, "prompt": [said("user", ASK)], "completion": REPLY, "label": True},
+        {
+            "messages": [
+                said("system", SYSTEM),
+                said("user", [{"type": "text", "text": ASK[:4]}, {"type": "text", "text": ASK[4:]}]),
+                said("assistant", REPLY, weight=1, tool_calls=None),
+            ]
+        },
     ],
 )
 def test_one_exchange_is_the_same_in_every_layout(tmp_path, record):
@@ -198,7 +271,7 @@ def test_the_data_command_prints_rows_and_a_summary(tmp_path, capsys):
     path.write_text("Text,Category\nNA,007\nno label,\nb, x \n")
     rows, summary = shown(capsys, path)
     assert rows == [{"text": "NA", "label": "007"}, {"text": "b", "label": "x"}]
-    assert "2 rows, with 2 labels ('007', 'x'); 1 more left out" in summary
+    assert "2 rows, with 2 labels ('x', '007'); 1 more left out" in summary
     assert shown(capsys, path, "--text_column", "text")[0] == [{"text": text} for text in ("NA", "no label", "b")]
 
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_emonavi.control import stop
-from hf_emonavi.data.chat import PLAIN_TEMPLATE
 from hf_emonavi.data.corpus import build_corpus, read_sources
+from hf_emonavi.data.template import PLAIN_TEMPLATE
 from hf_emonavi.recipes import schedule
 from hf_emonavi.recipes.options import Options
 from tests.recipes import stock, tiny

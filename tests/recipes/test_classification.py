@@ -69,6 +69,6 @@ def test_a_classifier_goes_on_with_its_own_numbering_on_fewer_labels(recipes, fi
 
 def test_labels_that_cannot_be_learned_are_refused(recipes, files, tmp_path):
     odd = tiny.write_rows(tmp_path / "odd.jsonl", [{"text": "red", "label": "sky"}, {"text": "owl", "label": "sky"}])
-    assert "row 1: the label 'sky' is not among those trained" in recipes.error(**files | {"eval_file": odd})
+    assert "line 1: the label 'sky' is not among those trained" in recipes.error(**files | {"eval_file": odd})
     assert "every row has the label 'sky'" in recipes.error(train_file=odd)
     assert "only one has labels" in recipes.error(eval_file=odd)

@@ -1,0 +1,39 @@
+"""Stream the rows of several files or splits. Text files need no `datasets`, which is slow to import."""
+
+from collections.abc import Iterator, Sequence
+
+from hf_emonavi.data.files import read_records
+from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.paths import File, Part
+from hf_emonavi.data.records import Note, Record
+from hf_emonavi.data.rows import Omissions, Row, kind_of_row, to_rows
+from hf_emonavi.errors import UserError
+
+NOTHING_TO_TRAIN = "nothing to train on, as every row has an empty prompt, response, text or label."
+_KINDS = {"chat": "a chat", "text": "plain text", "labelled": "a labelled text"}
+
+
+def name_of(parts: Sequence[Part]) -> str:
+    first = str(parts[0].path) if isinstance(parts[0], File) else parts[0].name
+    return first if len(parts) == 1 else f"{first} and {len(parts) - 1:,} more"
+
+
+def read_rows(parts: Sequence[Part], columns: Columns, separator: str | None, note: Note) -> Iterator[tuple[str, Row]]:
+    """Each row, and where it stands. Each file may have its own layout, but all must be for one task."""
+    omissions = Omissions(note)
+    first: tuple[str, str] | None = None
+    for part in parts:
+        for where, row in to_rows(_records(part, columns, separator, note), columns, name_of([part]), omissions):
+            if kind := kind_of_row(row):
+                first = first or (kind, where)
+                if kind != first[0]:
+                    raise UserError(f"{where} is {_KINDS[kind]}, but {first[1]} is {_KINDS[first[0]]}. Train on one.")
+            yield where, row
+
+
+def _records(part: Part, columns: Columns, separator: str | None, note: Note) -> Iterator[Record]:
+    if isinstance(part, File):
+        return read_records(part.path, columns.accepts, separator, note, part.whole)
+    from hf_emonavi.data.arrow import split_records
+
+    return split_records(part.dataset, part.name)
