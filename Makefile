@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-BUILT_FROM := pyproject.toml constraints.txt $(wildcard hf_emonavi/optim/*.[ch])
+BUILT_FROM := pyproject.toml constraints.txt $(wildcard hf_emonavi/optim/backends/*.c)
 
 .PHONY: demo test gpu
 

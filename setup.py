@@ -5,9 +5,8 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "hf_emonavi.optim._native",
-            ["hf_emonavi/optim/_native.c", "hf_emonavi/optim/_members.c"],
-            depends=["hf_emonavi/optim/_native.h"],
+            "hf_emonavi.optim.backends._native",
+            ["hf_emonavi/optim/backends/_native.c"],
             # With no contraction into FMA, every CPU computes the same bits, and replicas on unlike ones stay equal.
             extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
             extra_link_args=["-fopenmp"],

@@ -12,10 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from hf_emonavi.control.members import MEMBERS
-
-NAMES = {f"emo{member}": member for member in MEMBERS}
-TYPED = "_emonavi_set"  # on training arguments: the names of those that the user gave
+from hf_emonavi.control.members import NAMES
+from hf_emonavi.control.options import TYPED
 
 
 def _add_names(training_args: Any) -> None:
@@ -52,11 +50,6 @@ def _note_typed_floats(training_args: Any) -> None:
 def _extend_arguments(training_args: ModuleType) -> None:
     _add_names(training_args)
     _note_typed_floats(training_args)
-
-
-def member_of(optim: object) -> str | None:
-    """The member that `args.optim` names, if any. It may be an enum member or a plain string."""
-    return NAMES.get(getattr(optim, "value", str(optim)))
 
 
 def _wrap_trainer(_: ModuleType) -> None:

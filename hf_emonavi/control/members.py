@@ -11,7 +11,7 @@ Betas = tuple[float, float]
 
 @dataclass(frozen=True)
 class Plan:
-    """What one tensor does in one step. `optim/reference.py` has the formulas."""
+    """What one tensor does in one step. `optim/directions.py` has the formulas."""
 
     direction: str  # "adam", "matrix", "factor", or of the blend: "sign", "cautious", "soft"
     betas: Betas
@@ -90,6 +90,12 @@ MEMBERS = {
     "airy": Member(_filtered(_fact, "square"), 0.5, defaults=_SMALL),
     "cats": Member(_filtered(_lynx, "gradient"), 0.3, ("momentum",), _SIGNS),
 }
+NAMES = {f"emo{member}": member for member in MEMBERS}
+
+
+def member_of(optim: object) -> str | None:
+    """The member that `args.optim` names, if any. It may be an enum member or a plain string."""
+    return NAMES.get(getattr(optim, "value", str(optim)))
 
 
 def refusal_of_shards(member: str) -> str:

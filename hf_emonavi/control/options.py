@@ -52,6 +52,7 @@ class Options:
 
 
 NAMES = tuple(field.name for field in fields(Options) if field.name != "member")
+TYPED = "_emonavi_set"  # an attribute of training arguments: the names of those that the user gave
 PER_GROUP = ("lr", "betas", "eps", "weight_decay")
 _ONLY_FOR = {
     "amsgrad": ("navi", "fact", "clan", "zeal", "sens", "airy"),

@@ -1,4 +1,4 @@
-"""The optimizer class: the order of events in an update, and what users can ask of it."""
+"""The optimizer class: what users can ask of it. `step.py` has the update itself."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from torch.optim.optimizer import ParamsT
 from hf_emonavi.control import controller, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
-from hf_emonavi.control.rate import Sums
 from hf_emonavi.control.troubles import troubles
-from hf_emonavi.optim import blocks, groups, state, stored, update
-from hf_emonavi.optim.blocks import Block, Marks
-from hf_emonavi.optim.engine import Engine, shard_count
-from hf_emonavi.optim.groups import Group
-from hf_emonavi.optim.move import Move, base_rate
-from hf_emonavi.optim.update import Observed
+from hf_emonavi.optim import backends, blocks, groups, state, stored
+from hf_emonavi.optim.backends import gpu
+from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.groups import Part
+from hf_emonavi.optim.sharding.dtensor import local, shard_count
+from hf_emonavi.optim.sharding.engine import Engine, world_size
+from hf_emonavi.optim.step import Step
 
 _FROM_PRESET: Any = object()
+_SHARDED = "A sharded load reads only the buffers that the new optimizer has: give it the saved betas and direction."
 _HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
 
 
@@ -58,15 +59,17 @@ class EmoNavi(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, lr: float | None = _FROM_PRESET, **options: Any) -> None:
         self.options = build(options if lr is _FROM_PRESET else {**options, "lr": lr}, self.member)
-        self.control = Control()
+        self.known = Control()  # `control`, but without a step that the device has yet to report
         self.engine = Engine()
-        self.observed: Observed | None = None
+        self.observed: Step | None = None
+        self.in_flight: Step | None = None
         self.holds_average = False
         self.scales: tuple[float, ...] = ()
         self.factors: tuple[str, ...] = ()
         self._rates = {"base_lr": 0.0}
         self._warned: set[str] = set()
-        self._gatherer = blocks.Gatherer()
+        self._marks: list[tuple[int, int] | None] = []
+        self._agreed = False
         defaults = {name: getattr(self.options, name) for name in PER_GROUP}
         super().__init__(params, {**defaults, **_rate_keys(self.options.lr), "head": False})
 
@@ -105,6 +108,17 @@ class EmoNavi(torch.optim.Optimizer):
         self.scales = groups.from_sizes(sizes) if any(sizes) else ()
 
     @property
+    def control(self) -> Control:
+        """The controller's record, with every step taken so far."""
+        self.catch_up()
+        return self.known
+
+    @control.setter
+    def control(self, control: Control) -> None:
+        self.catch_up()
+        self.known = control
+
+    @property
     def automatic(self) -> bool:
         """Whether any group has the automatic rate."""
         return any(group["automatic"] for group in self.param_groups)
@@ -115,44 +129,16 @@ class EmoNavi(torch.optim.Optimizer):
         With gradient accumulation, call it once, with the sum of the values that backward() was called on.
         Under `torch.distributed` every process must call it, each with its own loss.
         """
-        if (earlier := self.observed) is not None and earlier.flaw is None:
+        if self.drop_observed():
             raise RuntimeError(
                 "observe() was called twice for one update. Call it once, with the sum of the accumulated losses; "
                 "to drop an update, call optimizer.zero_grad()."
             )
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise ValueError(f"observe() takes one loss, not a tensor of shape {tuple(loss.shape)}.")
-        with torch.no_grad():
-            gathered = self._gather()
-            if not gathered:
-                raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
-            update.defer_slopes(gathered, self.options)
-            self.observe_blocks(float(loss), gathered)
-
-    def observe_blocks(self, loss: float | None, gathered: list[Block]) -> None:
-        """`observe`, for an engine that keeps the gradients itself."""
-        if self.holds_average:
-            raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
-        mean_loss, sums = update.measure(loss or 0.0, gathered, self._rate_groups(), self.options)
-        self.observed = self._judged(None if loss is None else mean_loss, sums, gathered, self._marks())
-
-    def _judged(self, loss: float | None, sums: Sums, gathered: list[Block], marks: Marks) -> Observed:
-        flaw = controller.flaw(self.control, loss, sums, self.options)
-        if flaw:
-            self.skip(flaw)
-        return Observed(loss, sums, flaw, [] if flaw else gathered, marks)
-
-    def _rate_groups(self) -> list[str]:
-        return sorted({groups.rate_group(group, self.options) for group in self.engine.all_groups or self.param_groups})
-
-    def take_observed(self) -> Observed | None:
-        observed, self.observed = self.observed, None
-        return observed
-
-    def skip(self, reason: str) -> None:
-        """Count an update that was left out."""
-        self.control = controller.skip(self.control, reason)
-        self._warn_once(f"EmoNAVI left out a step because {reason}. Its telemetry counts such steps as 'skipped'.")
+        if not (gathered := self.gather()):
+            raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
+        self.observed, self._marks = self.measure(loss, gathered), self._gradient_marks()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, with the loss given to `observe` or returned by `closure`. A bad step changes nothing."""
@@ -163,109 +149,116 @@ class EmoNavi(torch.optim.Optimizer):
             if loss is not None and self.observed is None:
                 self.observe(loss)
         with torch.no_grad():
-            if self.engine.step is not None:
-                self.engine.step()
-                return loss
-            if self.observed is None:
-                self._observe_nothing()
-            observed = self.take_observed()
-            if observed is None or observed.flaw:
-                return loss
-            gathered, norm = observed.blocks, observed.sums.l2
-            if self._marks() != observed.marks:  # the caller may have clipped too: do not clip twice
-                gathered = self._gather()
-                if late := any(block.late_slope for block in observed.blocks):
-                    update.defer_slopes(gathered, self.options)
-                if late or controller.clip_divisor(norm, self.options) > 1:
-                    norm = update.measure(0.0, gathered, self._rate_groups(), self.options)[1].l2
-            late_slope = self.apply(self.begin_update(observed, norm), gathered)
-            self.end_update(observed, late_slope * observed.norm / norm if norm else 0.0)  # as before any such clip
+            (self.engine.step or self._step)()
         return loss
 
-    def begin_update(self, observed: Observed, norm: float) -> float:
-        """Advance the controller. Returns the divisor that unscales, clips and weighs a gradient of this norm."""
-        scale = self._scale()
-        self.control = controller.decide(self.control, self.options, observed.loss, observed.loss is not None)
-        self._note_rates(self.engine.all_groups or self.param_groups)
-        return scale * controller.clip_divisor(norm / scale, self.options)
+    def _step(self) -> None:
+        step, self.observed = self.observed or self._observe_nothing(), None
+        if step is None:
+            return
+        marks, scale = self._gradient_marks(), getattr(self, "grad_scale", None)  # a GradScaler sets that
+        unmoved = [param for param, mark in zip(self._params(), marks, strict=True) if mark is None]
+        idle = [(param, self.state[param]) for param in unmoved if "average" in self.state.get(param, ())]
+        changed = self.gather() if marks != self._marks else None
+        step.decide(self.control, 1.0 if scale is None else float(scale), changed, may_defer=not idle)
+        step.apply(step.blocks, idle)
+        self.finish(step)
 
-    def end_update(self, observed: Observed, late_slope: float = 0.0) -> None:
-        if observed.loss is not None:
-            scale, sums = self._scale(), observed.sums
-            sums = Sums(
-                {name: l1 / scale for name, l1 in sums.l1.items()}, sums.l2 / scale, (sums.slope + late_slope) / scale
-            )
-            self.control = controller.learn(self.control, observed.loss, sums, self.automatic, self.options)
-        for trouble in troubles(self.control, self.automatic, self.options):
-            self._warn_once(trouble)
-
-    def _scale(self) -> float:
-        """What a GradScaler has multiplied the gradient by."""
-        scale = getattr(self, "grad_scale", None)
-        return 1.0 if scale is None else float(scale)
-
-    def _note_rates(self, groups: Sequence[Group]) -> None:
-        first = {group["head"]: group for group in reversed(groups)}
-        self._rates = {"base_lr": float(base_rate(first.get(False, groups[0]), self.control, self.options))}
-        if len(first) == 2:
-            self._rates["head_lr"] = float(base_rate(first[True], self.control, self.options))
-
-    def apply(self, divisor: float, gathered: list[Block] | None = None) -> float:
-        """Move the weights that the groups now hold, and return the late slope. ZeRO does this a slice at a time."""
-        for param in self._idle():
-            update.average_idle(param, self.state[param], self.control)
-        return sum(update.apply(block, self.control, divisor, self.options) for block in gathered or self._gather())
-
-    def _idle(self) -> list[Tensor]:
-        return [param for param in self._params() if param.grad is None and self.state.get(param)]
+    def _observe_nothing(self) -> Step | None:
+        gathered, self._marks = self.gather(), self._gradient_marks()
+        # With a rate of 0 and gradients of 0, torch's checkpoint code only wants the state to exist.
+        idle = not any(group["lr"] for group in self.param_groups)
+        if not gathered or (idle and not any(grad.any() for block in gathered for grad in block.grads)):
+            return None
+        if self.automatic:
+            raise RuntimeError(f"EmoNAVI needs the loss to find its rate. {_HOW}")
+        self._warn_once(f"EmoNAVI took a step without a loss, so with a gain of 1. {_HOW}")
+        return self.measure(None, gathered)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.take_observed()
+        self.drop_observed()
         super().zero_grad(set_to_none)
+
+    def drop_observed(self) -> bool:
+        """Forget an update that was observed but not taken, and say if it was sound. A bad one counts as skipped."""
+        step, self.observed = self.observed, None
+        if step is not None and (reason := step.flaw(self.control)):
+            self.skip(reason)
+            return False
+        return step is not None
+
+    def skip(self, reason: str) -> None:
+        """Count an update that was left out."""
+        self.control = controller.skip(self.control, reason)
+        self._warn_of_troubles()
+
+    # An engine that keeps the gradients itself calls these three, in place of `observe` and `step`.
+
+    @torch.no_grad()
+    def gather(self) -> list[Block]:
+        self.catch_up()  # a vetoed step changes the tensors' counts
+        return [block for part in self._parts() for block in blocks.gather(part, self.state, self.options)]
+
+    @torch.no_grad()
+    def measure(self, loss: float | Tensor | None, gathered: list[Block]) -> Step:
+        if self.holds_average:
+            raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
+        options = self.options
+        if not self._agreed and options.synchronize and world_size() > 1 and options.path in ("auto", gpu.PATH):
+            gpu.agree({block.grads[0].device for block in gathered} if options.is_adam else ())
+        self._agreed = True
+        return Step(loss, gathered, self.engine.all_groups or self.param_groups, options)
+
+    def finish(self, step: Step) -> None:
+        step.close()
+        self.in_flight = step
+        if not step.deferred:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Tell the controller of the last step, if it has yet to hear of it."""
+        step, self.in_flight = self.in_flight, None
+        if step is not None:
+            self.known = step.steer(self.automatic)
+            if not self.known.skips.reason:
+                self._rates = {name: float(rate) for name, rate in step.rates.items()}
+            self._warn_of_troubles()
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _marks(self) -> Marks:
+    def _parts(self) -> Iterator[Part]:
+        return groups.split(self.param_groups, self.scales, self.factors, self.options)
+
+    def _gradient_marks(self) -> list[tuple[int, int] | None]:
+        """Which tensors the gradients are, and how often they have been written to."""
         return [None if (grad := param.grad) is None else (id(grad), grad._version) for param in self._params()]
 
-    def _parts(self) -> Iterator[Group]:
-        return groups.split(self.param_groups, self.scales, self.factors)
-
-    def _gather(self) -> list[Block]:
-        parts = enumerate(self._parts())
-        return [block for index, part in parts for block in self._gatherer(index, part, self.state, self.options)]
-
-    def uses_matrix_direction(self) -> bool:
-        return any(groups.rank_axis(part, self.options) is not None for part in self._parts())
-
-    def _observe_nothing(self) -> None:
-        gathered = self._gather()
-        # With a rate of 0 and gradients of 0, torch's checkpoint code only wants the state to exist.
-        idle = not any(group["lr"] for group in self.param_groups)
-        if not gathered or (idle and not any(grad.any() for block in gathered for grad in block.grads)):
-            return
-        if self.automatic:
-            raise RuntimeError(f"EmoNAVI needs the loss to find its rate. {_HOW}")
-        self._warn_once(f"EmoNAVI took a step without a loss, so with a gain of 1. {_HOW}")
-        self.observe_blocks(None, gathered)
+    def _warn_of_troubles(self) -> None:
+        if reason := self.known.skips.reason:
+            self._warn_once(f"EmoNAVI left out a step because {reason}. Its telemetry counts such steps as 'skipped'.")
+        for trouble in troubles(self.known, self.automatic, self.options):
+            self._warn_once(trouble)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
 
+    @torch.no_grad()
     def paths(self) -> list[str]:
         """The names of the paths that will update these parameters, if gradients have their parameters' dtypes."""
-        with torch.no_grad():
-            weights = [state.local(param) for param in self.engine.pieces or self._params()]
-        found = (Block({}, weight.is_contiguous(), weights=[weight], grads=[weight]) for weight in weights)
-        move = Move.of(self.defaults, False, self.control, 1.0, self.options)
-        return sorted({update.path_name(block, move, self.options) for block in found})
+        weights = map(local, self.engine.pieces or self._params())
+        found = (Block(Part({}, []), weight.is_contiguous(), weights=[weight], grads=[weight]) for weight in weights)
+        return sorted({backends.choose(block, self.options).PATH for block in found})
+
+    def uses_matrix_direction(self) -> bool:
+        return any(part.rank_axes for part in self._parts())
 
     def set_epoch(self, passes: int) -> None:
         """Say how many whole passes over the data are done, so that memorising can be told from learning."""
-        self.control = replace(self.control, passes=int(passes))
+        if passes != self.known.passes:
+            self.control = replace(self.control, passes=int(passes))
 
     def observe_held_out(self, loss: float | Tensor) -> None:
         """Give the stop signal the held-out loss of the averaged weights, the same on every process."""
@@ -337,30 +330,33 @@ class EmoNavi(torch.optim.Optimizer):
         return [self._average_of(param).to("cpu", copy=True) for param in self.engine.pieces or self._params()]
 
     def _average_of(self, param: Tensor) -> Tensor:
-        return state.local(param if self.holds_average else self.state.get(param, {}).get("average", param))
+        return local(param if self.holds_average else self.state.get(param, {}).get("average", param))
 
     @torch.no_grad()
     def rewind(self, snapshot: Sequence[Tensor] | None = None) -> None:
         """Go back to the averaged weights, or to a `snapshot` of them, and drop the momentum."""
         params = self.engine.pieces or self._params()
         sources = list(map(self._average_of, params)) if snapshot is None else snapshot
-        if [source.shape for source in sources] != [state.local(param).shape for param in params]:
+        if [source.shape for source in sources] != [local(param).shape for param in params]:
             raise ValueError("This snapshot is of other parameters, or of another number of processes.")
         with self.engine.editing():
             for param, source in zip(params, sources, strict=True):
                 kept = self.state.get(param, {})
-                for target in (param, *(kept[key] for key in ("average", "shadow") if key in kept)):
-                    state.local(target).copy_(source)
-                state.clear_momentum(kept)
+                for target in (param, *(kept[key] for key in state.COPIES if key in kept)):
+                    local(target).copy_(source)
+                for key in kept.keys() & state.MOMENTA:
+                    kept[key].zero_()
 
     def restart(self) -> None:
         """Begin a new stage from the averaged weights. The moments stay; the controller and average start afresh."""
+        self.catch_up()
         self.eval()
         self.state.update({param: state.moments(kept) for param, kept in self.state.items()})
         self.control = controller.restarted(self.control)
         self.observed, self.holds_average, self._rates = None, False, {"base_lr": 0.0}
 
     def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
         state_dict = super().state_dict()
         text = stored.dump(
             stored.Stored(self.options, self.control, self._rates, self.holds_average, self.scales, self.factors)
@@ -372,38 +368,47 @@ class EmoNavi(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the state and the saved options. Load the model's weights first."""
         saved = stored.load(state_dict["param_groups"])
-        if saved.options.member != self.member:
-            raise ValueError(
-                f"This state was saved by emo{saved.options.member}, and the optimizer is emo{self.member}."
-            )
+        self._refuse_other_member(saved)
         loaded = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
         if [len(group["params"]) for group in loaded] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("This optimizer state is for another model: its groups have other numbers of parameters.")
         keys = dict(zip(self._params(), (key for group in loaded for key in group["params"]), strict=True))
         ours = [{**group, "params": own["params"]} for group, own in zip(loaded, self.param_groups, strict=True)]
         restored = {}
-        for part in groups.split(ours, saved.scales, saved.factors):
-            for param in part["params"]:
+        for part in groups.split(ours, saved.scales, saved.factors, saved.options):
+            for param, axis in itertools.zip_longest(part.params, part.rank_axes):
                 if kept := state_dict["state"].get(keys[param]):
                     restored[param] = dict(kept)
-                    state.prepare(param, restored[param], part, saved.options)
+                    state.prepare(param, restored[param], part.group, axis, saved.options)
+                    if lacking := sorted(restored[param].keys() - kept.keys()):
+                        self._warn_once(
+                            f"This EmoNAVI state lacks {', '.join(lacking)}, which starts afresh. {_SHARDED}"
+                        )
+        self.catch_up()
         # Not through torch, which would cast the moments of float16 weights to float16.
         super().load_state_dict({"state": {}, "param_groups": loaded})
         self.state.update(restored)
-        self.options = replace(saved.options, path=self.options.path, synchronize=self.options.synchronize)
+        self.adopt(saved)
         self.control, self._rates, self.holds_average = saved.control, saved.rates, saved.averaged
-        self.observed, self.scales, self.factors = None, saved.scales, saved.factors
-        self._gatherer = blocks.Gatherer()
+        self.observed = None
         if not self.engine.loads_weights_last:
             self.train()
 
-    def __getstate__(self) -> dict[str, Any]:
-        ours = ("options", "control", "engine", "observed", "holds_average", "scales", "factors", "_rates", "_warned")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
+    def adopt(self, saved: stored.Stored) -> None:
+        """Take the saved options, and the saved roles of the tensors."""
+        self._refuse_other_member(saved)
+        self.options = replace(saved.options, path=self.options.path, synchronize=self.options.synchronize)
+        self.scales, self.factors = saved.scales, saved.factors
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._gatherer = blocks.Gatherer()
+    def _refuse_other_member(self, saved: stored.Stored) -> None:
+        if (member := saved.options.member) != self.member:
+            raise ValueError(f"This state was saved by emo{member}, and the optimizer is emo{self.member}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.catch_up()
+        ours = ("options", "known", "engine", "observed", "in_flight", "holds_average", "scales", "factors")
+        private = ("_rates", "_warned", "_marks", "_agreed")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in (*ours, *private)}}
 
 
 def _rate_keys(lr: float | None) -> dict[str, Any]:

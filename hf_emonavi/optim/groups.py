@@ -6,15 +6,16 @@ import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import BODY, HEAD
+from hf_emonavi.optim.sharding.dtensor import whole
 
 Group = dict[str, Any]
 
@@ -23,6 +24,16 @@ FAR_ABOVE = 8.0  # times the median matrix's size
 LEAST_SHARE = 0.01  # of the weights, so that an odd small table does not count
 RANK_AXES = {"A": 0, "B": 1}
 _FACTOR = re.compile(r"(?:^|\.)lora_([AB])(?:\.|$)")
+
+
+@dataclass
+class Part:
+    """The tensors of a parameter group that have one rate scale and one direction."""
+
+    group: Group
+    params: list[Tensor]
+    scale: float = 1.0
+    rank_axes: list[int] = field(default_factory=list)  # for the matrix direction: the axis of each one's rank
 
 
 def rate_group(group: Group, options: Options) -> str:
@@ -34,18 +45,16 @@ def factor_named(name: str) -> str:
     return found[1] if (found := _FACTOR.search(name)) else ""
 
 
-def rank_axis(group: Group, options: Options) -> int | None:
-    """For a part of a group that takes the matrix direction, the axis along which its tensors have LoRA's rank."""
+def wants_matrix_direction(group: Group, options: Options) -> bool:
+    """For those of the group's tensors that are LoRA's factors. A rate that the user gave was meant for Adam's."""
     unasked = options.direction == "auto" and group["automatic"] and not options.signed_loss
-    return (
-        RANK_AXES.get(group.get("lora", "")) if options.is_adam and (unasked or options.direction == "matrix") else None
-    )
+    return options.is_adam and (unasked or options.direction == "matrix")
 
 
 def size(param: Tensor) -> float:
     """The root mean square of a whole parameter. Of a sharded one, every process must ask."""
     norm = torch.linalg.vector_norm(param.detach(), dtype=torch.promote_types(param.dtype, torch.float32))
-    return float(norm.full_tensor() if isinstance(norm, DTensor) else norm) / math.sqrt(param.numel() or 1)
+    return float(whole(norm)) / math.sqrt(param.numel() or 1)
 
 
 def far_apart(params: Sequence[Tensor]) -> bool:
@@ -66,17 +75,20 @@ def from_sizes(sizes: Sequence[float]) -> tuple[float, ...]:
     return tuple(2.0 ** round(math.log2(ratio)) for ratio in ratios)
 
 
-def split(groups: Sequence[Group], scales: Sequence[float], factors: Sequence[str]) -> Iterator[Group]:
-    """Each group in parts that have one `scale` and one `lora`. The two lists follow the order of the parameters."""
-    remaining = zip(chain(scales, repeat(1.0)), chain(factors, repeat("")), strict=False)
+def split(groups: Sequence[Group], scales: Sequence[float], factors: Sequence[str], options: Options) -> Iterator[Part]:
+    """`scales` and `factors` follow the order of the parameters, and may end before them."""
+    first = 0
     for group in groups:
-        if not (scales or factors or group.get("lora")):
-            yield group
+        params, wanted = group["params"], wants_matrix_direction(group, options)
+        own = slice(first, first := first + len(params))
+        if not (scales or (wanted and (factors or "lora" in group))):
+            yield Part(group, params)
             continue
-        parts: dict[tuple[float, str], list[Tensor]] = {}
-        for param, (scale, factor) in zip(group["params"], remaining, strict=False):
-            is_matrix = param.ndim == 2 and param.numel() > 0
-            parts.setdefault((scale, group.get("lora", factor) if is_matrix else ""), []).append(param)
-        yield from (
-            {**group, "params": params, "scale": scale, "lora": lora} for (scale, lora), params in parts.items()
-        )
+        parts: dict[tuple[float, bool], Part] = {}
+        marks = repeat(group["lora"]) if "lora" in group else chain(factors[own], repeat(""))
+        for param, scale, factor in zip(params, chain(scales[own], repeat(1.0)), marks, strict=False):
+            is_factor = bool(wanted and factor and param.ndim == 2 and param.numel())
+            part = parts.get((scale, is_factor)) or parts.setdefault((scale, is_factor), Part(group, [], scale))
+            part.params.append(param)
+            part.rank_axes += [RANK_AXES[factor]] if is_factor else []
+        yield from parts.values()

@@ -6,10 +6,13 @@ A factor is taken as rank × width. The method follows Muon (Jordan et al., 2024
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 
 import torch
 from torch import Tensor
+
+from hf_emonavi.optim.rounding import widest
 
 BETA = 0.7  # of the Nesterov momentum
 SIZE = 0.5  # the direction's root mean square
@@ -18,6 +21,8 @@ COLUMN_POWER = 0.25
 COLUMN_DAMPING = 1e-2  # of the mean column
 # Of the Gram matrix's trace. It must exceed the rounding error of a float32 Gram matrix, or the iteration diverges.
 POLAR_DAMPING = 1e-5
+
+Kind = tuple[torch.Size, int]  # a factor's shape, and which of its axes is the rank
 
 
 @functools.cache
@@ -30,12 +35,11 @@ def _stretches(damping: float) -> list[float]:
     return found
 
 
-def inverse_root(gram: Tensor) -> Tensor:
+def _inverse_root(gram: Tensor, trace: Tensor) -> Tensor:
     """A multiple of (gram + damping)^(−½) for each of a stack, by products alone, so that no device is waited for."""
     # In float64, which no setting of the user's can turn into TF32.
-    wide = gram if gram.device.type == "mps" else gram.double()
+    wide = gram.to(widest(gram.device))
     eye = torch.eye(gram.shape[-1], dtype=wide.dtype, device=gram.device)
-    trace = wide.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp_min(torch.finfo(gram.dtype).tiny)
     root, inverse = torch.addcdiv(eye * POLAR_DAMPING, wide, trace, value=0.99), eye.expand_as(wide)
     for stretch in _stretches(POLAR_DAMPING):
         turn = torch.baddbmm(eye, inverse, root, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
@@ -43,14 +47,42 @@ def inverse_root(gram: Tensor) -> Tensor:
     return inverse.to(gram.dtype)
 
 
-def direction(g: Tensor, momentum: Tensor, column_sq: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """For stacks of rank × width: the direction, and the next momentum and mean squares of the columns."""
-    tiny, entries = torch.finfo(g.dtype).tiny, math.sqrt(g.shape[1] * g.shape[2])
-    momentum = momentum.lerp(g, 1 - BETA)
-    column_sq = column_sq.lerp(g.square().mean(1, keepdim=True), COLUMN_RATE)  # only ratios count, so no bias does
-    scale = (column_sq / (column_sq.mean(2, keepdim=True) + tiny) + COLUMN_DAMPING) ** -COLUMN_POWER
-    ahead = momentum.lerp(g, 1 - BETA) * scale
-    polar = inverse_root(ahead @ ahead.mT) @ ahead * scale
-    before, after = (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) for x in (ahead, polar))
-    # As with Adam, a gradient below eps makes a shorter step, and one of 0 none.
-    return polar * (SIZE * entries * before / (before + eps * entries + tiny) / (after + tiny)), momentum, column_sq
+def direction(
+    g: Tensor, momentum: Tensor, column_sq: Tensor, counts: dict[Kind, int], eps: float, taken: float | Tensor = 1.0
+) -> list[Tensor]:
+    """The directions of factors of one rank, as a stack for each kind.
+
+    The three vectors hold `counts` factors of each kind, end to end. `momentum` and `column_sq` advance in place,
+    unless `taken` is 0, and `g` is spoilt.
+    """
+    tiny, axes = torch.finfo(g.dtype).tiny, [1 + axis for _, axis in counts]
+    shapes = [(count, *shape) for (shape, _), count in counts.items()]
+    narrow = [(*shape[:axis], 1, *shape[axis + 1 :]) for shape, axis in zip(shapes, axes, strict=True)]
+    rank, stacks, columns = shapes[0][axes[0]], _stacks(g, shapes), _stacks(column_sq, narrow)
+
+    # Only the ratios among a factor's columns count, so their start from 0 needs no correction.
+    squares = [stack.square().sum(axis).flatten() for stack, axis in zip(stacks, axes, strict=True)]
+    column_sq.lerp_(torch.cat(squares).div_(rank), taken * COLUMN_RATE)
+    ratios = torch.cat([(x / x.mean((1, 2), keepdim=True).clamp_min(tiny)).flatten() for x in columns])
+    scales = _stacks(ratios.add_(COLUMN_DAMPING).pow_(-COLUMN_POWER), narrow)
+
+    momentum.lerp_(g, taken * (1 - BETA))
+    g.lerp_(momentum, BETA)  # Nesterov's look ahead
+    ahead = [stack.mul_(scale) for stack, scale in zip(stacks, scales, strict=True)]
+    gram = torch.cat([x @ x.mT if axis == 1 else x.mT @ x for x, axis in zip(ahead, axes, strict=True)])
+    trace = gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1).clamp_min(tiny)
+    roots, norms = (x.split(list(counts.values())) for x in (_inverse_root(gram, trace), trace.sqrt()))
+
+    found = []
+    for x, axis, root, scale, norm in zip(ahead, axes, roots, scales, norms, strict=True):
+        polar, unit = (root @ x if axis == 1 else x @ root.mT).mul_(scale), math.sqrt(x[0].numel())
+        # As with Adam, a gradient below eps makes a shorter step, and one of 0 none.
+        length = torch.linalg.vector_norm(polar, dim=(1, 2), keepdim=True)
+        length = torch.addcdiv(length, length, norm, value=eps * unit) / (SIZE * unit)
+        found.append(polar.div_(length.clamp_min(tiny)))
+    return found
+
+
+def _stacks(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    ends = itertools.accumulate(map(math.prod, shapes))
+    return [flat[end - math.prod(shape) : end].view(shape) for end, shape in zip(ends, shapes, strict=True)]

@@ -1,23 +1,24 @@
-"""The scalars of one update, for one group."""
+"""The scalars of one update, for one block."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from hf_emonavi.control import controller, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS, Plan, Situation
 from hf_emonavi.control.options import Options
-from hf_emonavi.optim.groups import Group, rank_axis, rate_group
+from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.groups import Group, rate_group
 
 
-def base_rate(group: Group, control: Control, options: Options) -> float:
+def base_rate(group: Group, control: Control, options: Options, scale: float = 1.0) -> float:
     """η₀ for a group. With the automatic rate its `lr` is a multiplier, 1 unless a scheduler changes it."""
     if not group["automatic"]:
         return group["lr"]
-    return group["lr"] * controller.automatic_rate(
-        control, rate_group(group, options), options, group.get("scale", 1.0)
-    )
+    return group["lr"] * controller.automatic_rate(control, rate_group(group, options), options, scale)
 
 
 @dataclass(frozen=True)
@@ -27,47 +28,59 @@ class Move:
     rate: float  # η₀
     gain: float  # k
     eps: float
-    weight_decay: float  # λ
+    keep: float  # 1 − η₀λ
     threshold: float  # τ³: the filter compares cube roots with τ
-    divisor: float  # of the gradient, to unscale and clip it
+    # Of the gradient, to unscale and clip it. If the host has not waited for it, it is infinite to veto the step.
+    divisor: float | Tensor
     average_weight: float
-    rank_axis: int | None
     step: int  # for the rounding of 16-bit tensors
+    buffers: tuple[str, ...]  # those that a backend advances
+    counter: str | None  # the entry of the state that counts their steps
+    count: int  # with this one
 
     @classmethod
-    def of(cls, group: Group, matrix: bool, control: Control, divisor: float, options: Options) -> Move:
-        """For the step that `control` has just taken."""
-        emotion = abs(control.sigma)
-        plan = MEMBERS[options.member].plan(Situation(emotion, matrix, group["betas"], options.lynx_betas))
-        axis = rank_axis(group, options)
-        plan = plan if axis is None else Plan("matrix", plan.betas)
+    def of(cls, block: Block, control: Control, divisor: float | Tensor, options: Options) -> Move:
+        """For the step that `control` was decided for."""
+        emotion, group, state = abs(control.sigma), block.part.group, block.states[0]
+        plan = MEMBERS[options.member].plan(Situation(emotion, block.matrix, group["betas"], options.lynx_betas))
+        plan = Plan("matrix", plan.betas) if block.part.rank_axes else plan
+        adam, first = plan.direction == "adam", plan.prefix + "exp_avg"
+        used = {first: adam and (plan.betas[0] > 0 or first in state), first + "_sq": adam}
+        used |= {f"{plan.prefix}max_exp_avg_sq": adam and options.amsgrad, "momentum": plan.blend is not None}
+        used |= {"row": plan.factor, "column": plan.factor}
+        counter = plan.prefix + "step" if adam or block.part.rank_axes else "factor_step" if plan.factor else None
+        rate = base_rate(group, control, options, block.part.scale)
         first_rate = options.lr if plan.decoupled and options.decoupled_weight_decay and options.lr else 1.0
         return cls(
             plan=plan,
             options=options,
-            rate=base_rate(group, control, options),
+            rate=rate,
             gain=control.gain,
             eps=group["eps"],
-            weight_decay=group["weight_decay"] / first_rate,
+            keep=1 - rate * group["weight_decay"] / first_rate,
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
             average_weight=controller.average_weight(control),
-            rank_axis=axis,
             step=control.steps,
+            buffers=tuple(key for key in used if used[key]),
+            counter=counter,
+            count=int(state.get(counter or "", 0)) + 1,
         )
 
-    def correction(self, beta: float, count: int) -> float:
-        """What an average from 0 is to be divided by after `count` terms."""
-        return 1 - beta**count if self.options.bias_correction else 1.0
+    def correction(self, beta: float) -> float:
+        """What an average from 0 is to be divided by."""
+        return 1 - beta**self.count if self.options.bias_correction else 1.0
 
-    def folded(self, count: int) -> tuple[float, float]:
+    def folded(self) -> tuple[float, float]:
         """The `lr` and `eps` with which lr·m/(√v + eps) includes the gain and both of Adam's corrections."""
-        root = scalar.sqrt(self.correction(self.plan.betas[1], count))
-        return self.rate * self.gain * root / self.correction(self.plan.betas[0], count), self.eps * root
+        root = scalar.sqrt(self.correction(self.plan.betas[1]))
+        return self.rate * self.gain * root / self.correction(self.plan.betas[0]), self.eps * root
 
-    def for_kernels(self, count: int) -> tuple[float, ...]:
-        """Worked out in float64, since 1 − β loses most of its digits in float32."""
-        adam = self.plan.direction == "adam"
-        lr, eps = self.folded(count) if adam else (self.rate * self.gain, self.eps)
-        (beta1, beta2), keep = self.plan.betas, 1 - self.rate * self.weight_decay
-        return 1 / self.divisor, beta1, 1 - beta1, beta2, 1 - beta2, eps, keep, lr, self.average_weight
+    def for_kernels(self) -> tuple[float, ...]:
+        """Worked out in float64, since 1 − β loses most of its digits in float32.
+
+        A kernel reads an absent buffer as 1. So with both betas at 1, it steps by the first moment as it is given.
+        """
+        given = self.plan.direction == "matrix"
+        (beta1, beta2), (lr, eps) = ((1, 1), (self.rate * self.gain, 0)) if given else (self.plan.betas, self.folded())
+        return tuple(map(float, (beta1, 1 - beta1, beta2, 1 - beta2, eps, self.keep, lr, self.average_weight)))

@@ -10,90 +10,78 @@ from torch.distributed.tensor import DTensor
 
 from hf_emonavi.control.members import MEMBERS, refusal_of_shards
 from hf_emonavi.control.options import Options
-from hf_emonavi.optim.groups import Group, rank_axis
+from hf_emonavi.optim.groups import Group
+from hf_emonavi.optim.sharding.dtensor import local, whole
 
 State = dict[str, Any]
 
-_COPIES = ("average", "shadow")  # of the weights
+COPIES = ("average", "shadow")  # of the weights
+MOMENTA = ("exp_avg", "fact_exp_avg", "momentum")
+OF_FACTORS = ("exp_avg", "column_sq")  # the matrix direction's buffers, which every process keeps whole
 SWAP_SIZE = 2**22  # elements
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This process's part of a tensor that FSDP2 may have sharded. Call it with gradients disabled."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _form(param: Tensor, key: str, axis: int | None = None) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and dtype of a buffer."""
-    if key == "column_sq":
-        shape = tuple(1 if at == axis else length for at, length in enumerate(param.shape))
-        return shape, torch.promote_types(param.dtype, torch.float32)
-    if key in ("row", "column"):
-        shape = (len(param), *[1] * (param.ndim - 1)) if key == "row" else (1, *param.shape[1:])
-        return shape, torch.promote_types(param.dtype, torch.float32)
-    # Otherwise the parameter's, but the square of a gradient is out of float16's range.
-    return tuple(param.shape), torch.bfloat16 if param.dtype == torch.float16 and key not in _COPIES else param.dtype
-
-
-def buffer(param: Tensor, state: State, key: str, axis: int | None = None) -> Tensor:
-    """`state[key]`, which starts as the weights or as 0."""
-    if key not in state:
-        shape, dtype = _form(param, key, axis)
-        like = param.detach() if shape == param.shape else param.new_empty(shape)
-        made = like.to(dtype, copy=True, memory_format=torch.contiguous_format).contiguous()
-        state[key] = made if key in _COPIES else made.zero_()
-    return state[key]
-
-
-def moments(state: State) -> State:
-    """What a tensor takes along to a new stage: all but the copies of its weights."""
-    return {key: value for key, value in state.items() if not key.startswith(_COPIES)}
-
-
-def buffers(group: Group, options: Options) -> list[str]:
-    """Those that a tensor of this group has from the start."""
-    keys = MEMBERS[options.member].elementwise
-    wanted = {key: key != "exp_avg" or group["betas"][0] > 0 for key in keys}
-    if rank_axis(group, options) is not None:
-        wanted = {"exp_avg": True, "column_sq": True}
+def buffers(group: Group, is_factor: bool, options: Options) -> list[str]:
+    """Those that a tensor has from the start. If it can be sharded it never gets others, as its checkpoints require."""
+    keys = OF_FACTORS if is_factor else MEMBERS[options.member].elementwise
+    wanted = {key: is_factor or key != "exp_avg" or group["betas"][0] > 0 for key in keys}
     wanted |= {"average": options.average, "shadow": options.use_shadow}
     wanted["max_exp_avg_sq"] = options.amsgrad and "exp_avg_sq" in keys
     return [key for key in wanted if wanted[key]]
 
 
-def clear_momentum(state: State) -> None:
-    for key in state.keys() & {"exp_avg", "fact_exp_avg", "momentum"}:
-        state[key].zero_()
+def _form(param: Tensor, key: str, rank_axis: int | None) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and dtype of a buffer."""
+    reduced = {"row": range(1, param.ndim), "column": [0], "column_sq": [rank_axis]}
+    if key in reduced:
+        shape = tuple(1 if axis in reduced[key] else length for axis, length in enumerate(param.shape))
+        return shape, torch.promote_types(param.dtype, torch.float32)
+    # Otherwise the parameter's, but the square of a gradient is out of float16's range.
+    return tuple(param.shape), torch.bfloat16 if param.dtype == torch.float16 and key not in COPIES else param.dtype
 
 
-def prepare(param: Tensor, state: State, group: Group, options: Options) -> None:
-    """Create whatever `state` lacks, and fit the rest to a parameter that has changed its device or dtype.
+def create(param: Tensor, key: str, rank_axis: int | None = None) -> Tensor:
+    """A new buffer, which starts as the weights or as 0."""
+    shape, dtype = _form(param, key, rank_axis)
+    if key in COPIES:
+        return param.detach().clone(memory_format=torch.contiguous_format)
+    if rank_axis is None and shape == param.shape:  # sharded as the parameter is
+        return torch.zeros_like(param, dtype=dtype, memory_format=torch.contiguous_format)
+    return torch.zeros(shape, dtype=dtype, device=param.device)
 
-    For a member that can be sharded the keys never change after the first call, as its checkpoints require.
-    """
+
+def moments(state: State) -> State:
+    """What a tensor takes along to a new stage: all but the copies of its weights."""
+    return {key: value for key, value in state.items() if not key.startswith(COPIES)}
+
+
+def prepare(param: Tensor, state: State, group: Group, rank_axis: int | None, options: Options) -> None:
+    """Create whatever `state` lacks, and fit the rest to a parameter that has changed its device or dtype."""
     if param.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"EmoNAVI trains real weights of 16, 32 or 64 bits, not {param.dtype}.")
     if getattr(param, "_fsdp_flattened", False) or type(param).__name__ == "FlatParameter":
         raise ValueError("EmoNAVI does not support FSDP1. Use FSDP2 (torch.distributed.fsdp.fully_shard).")
-    member = MEMBERS[options.member]
-    if isinstance(param, DTensor) and not member.elementwise:
+    if isinstance(param, DTensor) and not MEMBERS[options.member].elementwise:
         raise ValueError(refusal_of_shards(options.member))
-    axis = rank_axis(group, options)
-    if ("exp_avg_sq" if axis is not None else "column_sq") in state:  # moments that another direction left
+    is_factor = rank_axis is not None
+    if ("exp_avg_sq" if is_factor else "column_sq") in state:  # these moments are another direction's
         for key in moments(state):
             del state[key]
     for key, value in state.items():
         if isinstance(value, Tensor):
-            shape, dtype = _form(param, key, axis)
+            shape, dtype = _form(param, key, rank_axis)
             if value.shape != shape:
                 raise ValueError(
                     f"This optimizer state is for another model: it has {key} of shape {tuple(value.shape)} "
                     f"for a parameter of shape {tuple(param.shape)}."
                 )
-            state[key] = value.to(param.device, dtype).contiguous()
+            state[key] = (
+                (whole(value) if is_factor and key in OF_FACTORS else value).to(param.device, dtype).contiguous()
+            )
     state.setdefault("step", 0)
-    for key in buffers(group, options):
-        buffer(param, state, key, axis)
+    for key in buffers(group, is_factor, options):
+        if key not in state:
+            state[key] = create(param, key, rank_axis)
     if options.use_shadow:
         state.setdefault("shadow_generation", -1)
 

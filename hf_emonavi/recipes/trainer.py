@@ -22,7 +22,7 @@ from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.checkpoints import Checkpoint
 from hf_emonavi.trainer import find_optimizer
-from hf_emonavi.trainer.bridge import own_tensor_names
+from hf_emonavi.trainer.wrappers import own_tensor_names
 
 logger = logging.getLogger(__name__)
 

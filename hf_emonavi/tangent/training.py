@@ -1,4 +1,4 @@
-"""A training run as an update map, built from the controller and the reference that the optimizer is tested against."""
+"""A training run as an update map, built on the optimizer's own step."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_emonavi.control import controller, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options, build
-from hf_emonavi.control.rate import Sums
 from hf_emonavi.control.stop import Stop
-from hf_emonavi.optim import groups, reference
-from hf_emonavi.optim.groups import Group
-from hf_emonavi.optim.move import Move
+from hf_emonavi.optim import groups
+from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.groups import Part
 from hf_emonavi.optim.state import State, prepare
+from hf_emonavi.optim.step import Step
 from hf_emonavi.tangent.analysis import Tensors, Trace, detached, follow
 
 SETTINGS = ("lr", "alpha", "beta1", "beta2", "weight_decay")
@@ -78,7 +77,7 @@ def trace(
     """
     if member not in MEMBERS:
         raise ValueError(f"member must be one of {', '.join(MEMBERS)}, not {member!r}.")
-    fixed = build(options, member)
+    fixed = replace(build(options, member), path="reference", synchronize=False)
     if any(weight.dtype not in (torch.float32, torch.float64) for weight in start.values()):
         raise TypeError("trace needs weights in float32 or float64, since rounding has no derivative.")
     if isinstance(wrt, str) and wrt not in SETTINGS:
@@ -94,21 +93,19 @@ def trace(
         "weight_decay": fixed.weight_decay,
     }
 
-    def groups_at(now: Mapping[str, Any]) -> dict[str, Group]:
+    def parts_at(now: Mapping[str, Any]) -> dict[str, Part]:
         group = {**now, "betas": (now["beta1"], now["beta2"]), "eps": fixed.eps, "automatic": fixed.lr is None}
-        return {
-            name: {**group, "head": name in head, "lora": groups.factor_named(name) if weight.ndim == 2 else ""}
-            for name, weight in start.items()
-        }
+        own = [{**group, "head": name in head, "params": [weight]} for name, weight in start.items()]
+        return dict(zip(start, groups.split(own, (), list(map(groups.factor_named, start)), fixed), strict=True))
 
     def begin(theta: Tensor) -> Run:
         weights = {
             name: w.detach() + theta * direction[name] if name in direction else w.detach() for name, w in start.items()
         }
         states: dict[str, State] = {name: {} for name in weights}
-        roles = groups_at(values | ({"beta1": 0.5} if wrt == "beta1" else {}))  # that tangent needs a first moment
+        parts = parts_at(values | ({"beta1": 0.5} if wrt == "beta1" else {}))  # that tangent needs a first moment
         for name, state in states.items():
-            prepare(start[name], state, roles[name], fixed)
+            prepare(start[name], state, parts[name].group, next(iter(parts[name].rank_axes), None), fixed)
             state.update({"average": weights[name]} if fixed.average else {})
         outputs = [len(torch.atleast_1d(weight)) for name, weight in weights.items() if name in head]
         control = Control(classes=classes or outputs[-1]) if outputs else Control()
@@ -118,7 +115,7 @@ def trace(
         now: dict[str, Any] = values | ({wrt: theta} if isinstance(wrt, str) else {})
         settings = replace(fixed, alpha=now["alpha"], lr=None if fixed.lr is None else now["lr"])
         control = replace(run.control, passes=step // epoch_steps if epoch_steps else 0, stop=Stop())
-        run = _step(replace(run, control=control), *_gradient(loss_of, run.weights, step), groups_at(now), settings)
+        run = _step(replace(run, control=control), *_gradient(loss_of, run.weights, step), parts_at(now), settings)
         if watch:
             watch(run)
         return run
@@ -137,30 +134,27 @@ def _gradient(loss_of: Loss, weights: Tensors, step: int) -> tuple[Tensor, Tenso
     }
 
 
-def _step(run: Run, loss: Any, grads: Tensors, roles: Mapping[str, Group], options: Options) -> Run:
-    means = run.result()
-    rows = {name: reference.sums(run.weights[name], g, means[name]).cpu().double() for name, g in grads.items()}
-    _, squares, slope = torch.stack(list(rows.values())).sum(0)
-    l1: dict[str, Any] = {}
-    for name, row in rows.items():
-        key = groups.rate_group(roles[name], options)
-        l1[key] = l1.get(key, 0) + row[0]
-    sums = Sums(l1, scalar.sqrt(squares), slope)
-    if reason := controller.flaw(run.control, loss, sums, options):
-        return replace(run, control=controller.skip(run.control, reason))
-    control = controller.decide(run.control, options, loss)
-    divisor = controller.clip_divisor(sums.l2, options)
-    weights, states = dict(run.weights), {name: dict(state) for name, state in run.states.items()}
-    for name, state in states.items():
-        move = Move.of(roles[name], weights[name].ndim > 1, control, divisor, options)
-        if name in grads and options.use_shadow:
-            weights[name], changed = reference.shadow(weights[name], state, control)
-            state |= changed
-        if name in grads:
-            weights[name], changed = reference.step(weights[name], grads[name], state, move)
-            state |= changed
-        elif options.average:
-            state["average"] = reference.average(state["average"], weights[name], move.average_weight)
-    return replace(
-        run, weights=weights, states=states, control=controller.learn(control, loss, sums, run.automatic, options)
+@torch.no_grad()
+def _step(run: Run, loss: Tensor, grads: Tensors, parts: Mapping[str, Part], options: Options) -> Run:
+    """A step changes its tensors in place, which carries their tangents along, so it is given copies."""
+    weights = {name: weight.clone() for name, weight in run.weights.items()}
+    states = {
+        name: {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}
+        for name, state in run.states.items()
+    }
+    blocks = [
+        Block(parts[name], matrix=g.ndim > 1, params=[w], states=[states[name]], weights=[w], grads=[g])
+        for name, w in weights.items()
+        if (g := grads.get(name)) is not None
+    ]
+    step = Step(
+        loss,
+        blocks,
+        [part.group for part in parts.values()],
+        options,
+        lambda totals: totals.to("cpu", copy=True).unbind(),
     )
+    step.decide(run.control)
+    step.apply(blocks, [(weights[name], states[name]) for name in weights if name not in grads and options.average])
+    step.close()
+    return replace(run, weights=weights, states=states, control=step.steer(run.automatic))

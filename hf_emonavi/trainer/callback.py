@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -12,11 +13,11 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi.control.controller import BAD_GRADIENT, ZERO_LOSS
-from hf_emonavi.optim import EmoNavi
-from hf_emonavi.optim.engine import Engine
+from hf_emonavi.optim import EmoNavi, groups
+from hf_emonavi.optim.sharding.engine import Engine
+from hf_emonavi.optim.sharding.zero import ZeroEngine
 from hf_emonavi.trainer import card, roles
 from hf_emonavi.trainer.settings import Settings
-from hf_emonavi.trainer.zero import ZeroEngine
 
 MAX_SKIPS_IN_A_ROW = 20  # fp16 may need 16 halvings to find its first loss scale
 
@@ -39,27 +40,18 @@ class EmoNaviCallback(TrainerCallback):
         self._loss: Tensor | None = None
         self._norm: float | Tensor | None = None
         self._updates = 0
-        self._labels: Tensor | int | None = None
+        self._versions: list[int] | None = None
+        self.labels: Tensor | int | None = None  # the number in this update's batches
 
-    def wrap_backward(self) -> Callable[..., Any]:
-        """`accelerator.backward`, also adding up what it is given. Trainer has scaled each part already."""
-        stock = self.trainer.accelerator.backward
-
-        def backward(loss: Tensor, **kwargs: Any) -> Any:
-            part = loss.detach().to(torch.promote_types(loss.dtype, torch.float32), copy=True).reshape(())
-            self._loss = part if self._loss is None else self._loss + part
-            return stock(loss, **kwargs)
-
-        return backward
-
-    def count_labels(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batches, self._labels = get_batch_samples(*args, **kwargs)
-        return batches, self._labels
+    def add_loss(self, loss: Tensor) -> None:
+        """Trainer has scaled each part already."""
+        part = loss.detach().to(torch.promote_types(loss.dtype, torch.float32), copy=True).reshape(())
+        self._loss = part if self._loss is None else self._loss + part
 
     def _bad_steps_in_a_row(self) -> int:
-        control = self.optimizer.control
+        control = self.optimizer.known
         # A loss such as the hinge really reaches 0, which is no trouble.
-        fitted = control.skips.reason == ZERO_LOSS and control.steps and self._labels != 0
+        fitted = control.skips.reason == ZERO_LOSS and control.steps and self.labels != 0
         return 0 if fitted else control.skips.in_a_row
 
     def _take_loss(self) -> Tensor:
@@ -93,7 +85,7 @@ class EmoNaviCallback(TrainerCallback):
             optimizer.engine = ZeroEngine(self.trainer.model_wrapped, optimizer, self._take_loss)
         else:
             optimizer.engine = Engine(self.trainer.model)
-            if not (optimizer.control.steps or self.trainer.is_fsdp_enabled):
+            if not optimizer.control.steps:
                 optimizer.find_lora(self.trainer.model.named_parameters())
             if not optimizer.control.steps and (body := roles.pretrained_in_proportion(self.trainer.model)):
                 optimizer.pace_by_size(body)
@@ -109,11 +101,19 @@ class EmoNaviCallback(TrainerCallback):
         if state.is_world_process_zero:
             # As a warning, since a line at a lower level is not shown unless logging has been set up.
             rate, paths = card.describe_rate(optimizer), ", ".join(optimizer.paths())
-            direction = "; direction: matrix, for LoRA's factors" if optimizer.uses_matrix_direction() else ""
-            logger.warning("EmoNAVI: %s; schedule: %s; path: %s%s.", rate, self.schedule, paths, direction)
+            logger.warning("EmoNAVI: %s; schedule: %s; path: %s%s.", rate, self.schedule, paths, self._direction())
         self.stopped = self.settings.auto_stop and optimizer.should_stop
         if self.stopped or 0 < state.max_steps <= state.global_step:
             control.should_training_stop = True
+
+    def _direction(self) -> str:
+        optimizer = self.optimizer
+        if optimizer.uses_matrix_direction():
+            return "; direction: matrix, for LoRA's factors"
+        wanted = any(groups.wants_matrix_direction(group, optimizer.options) for group in optimizer.param_groups)
+        has_lora = any(groups.factor_named(name) for name, _ in self.trainer.model.named_parameters())
+        cut = wanted and has_lora and isinstance(optimizer.engine, ZeroEngine)
+        return "; direction: Adam's, since ZeRO cuts across LoRA's matrices" if cut else ""
 
     def _adopt_settings(self, resumed: bool) -> None:
         asked, optimizer = self.settings.options, self.optimizer
@@ -129,15 +129,19 @@ class EmoNaviCallback(TrainerCallback):
         self.optimizer.set_epoch(int(state.epoch or 0))
 
     def _count_updates(self) -> int:
-        return self.optimizer.control.steps + self.optimizer.control.skips.total
+        known = self.optimizer.known
+        return known.steps + known.skips.total + (self.optimizer.in_flight is not None)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._norm is None:
             raise RuntimeError("EmoNAVI was not shown this update's loss: the trainer does not run Trainer's own loop.")
         self._loss = self._norm = None
-        self.optimizer.take_observed()
+        self.optimizer.drop_observed()
         if self._count_updates() == self._updates:  # the engine dropped the update without asking
             self.optimizer.skip(BAD_GRADIENT)
+        # On a GPU this step is still under way. Unless something is about to be kept, the steps before it will do.
+        if control.should_save or control.should_training_stop or self.optimizer.known.skips.reason:
+            self.optimizer.catch_up()
         in_a_row = self._bad_steps_in_a_row()
         # A short run must not end as a success either, when it spent most of its steps like this.
         if in_a_row >= MAX_SKIPS_IN_A_ROW or (
@@ -153,6 +157,7 @@ class EmoNaviCallback(TrainerCallback):
         self._spare_good_checkpoints(control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.optimizer.catch_up()
         self._spare_good_checkpoints(control)
 
     def _spare_good_checkpoints(self, control: TrainerControl) -> None:
@@ -170,13 +175,30 @@ class EmoNaviCallback(TrainerCallback):
             self._stop_if_settled(args, control)
 
     def _stop_if_settled(self, args: TrainingArguments, control: TrainerControl) -> None:
-        if self.settings.auto_stop and self.optimizer.should_stop and not self.stopped:
+        if self.settings.auto_stop and self.optimizer.known.stop.reason and not self.stopped:
             self.stopped = control.should_training_stop = control.should_log = True
             control.should_save = control.should_save or args.save_strategy not in ("no", "best")
             if self.trainer.is_world_process_zero():
                 logger.warning(
                     "EmoNAVI stops at step %d: %s.", self.trainer.state.global_step, self.optimizer.stop_reason
                 )
+
+    def on_interruption(self) -> None:
+        """Leave the model as a finished run does, so that whatever the user then does to it is what gets saved."""
+        if (optimizer := self._find()) is None:
+            return
+        if isinstance(optimizer.engine, ZeroEngine):  # that would take a collective, which other processes may miss
+            self._versions = [param._version for param in self.trainer.model.parameters()]
+            return
+        with contextlib.suppress(RuntimeError):  # the device itself may be what failed
+            optimizer.eval()
+
+    def show_result(self) -> None:
+        """Have the model hold the averaged weights, unless the user has given it others since an interruption."""
+        optimizer = self._find()
+        untouched = self._versions is None or self._versions == [p._version for p in self.trainer.model.parameters()]
+        if optimizer and untouched:
+            optimizer.eval()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         del self.optimizer._step_supports_amp_scaling

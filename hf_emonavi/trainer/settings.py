@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import SchedulerType, TrainingArguments
 
-from hf_emonavi.control.options import NAMES, Options, build, checked, refuse_unknown
-from hf_emonavi.registration import TYPED, member_of
+from hf_emonavi.control.members import member_of
+from hf_emonavi.control.options import NAMES, TYPED, Options, build, checked, refuse_unknown
 
 MAX_OPTIM_ARGS = 2000  # characters
 TRAINER_SWITCHES = ("auto_stop", "keep_schedule")

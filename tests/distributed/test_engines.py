@@ -30,9 +30,11 @@ RUN = {
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     @functools.cache
-    def run(lora):
+    def run(lora, direction="auto"):
         folder = tmp_path_factory.mktemp("alone")
-        return worker.run("single", folder, lora=lora, **RUN), worker.saved_weights(folder)
+        return worker.run(
+            "single", folder, lora=lora, optim_args=f"direction={direction}", **RUN
+        ), worker.saved_weights(folder)
 
     return run
 
@@ -52,8 +54,8 @@ def assert_agrees(outcome, folder, expected, expected_weights):
 @pytest.mark.parametrize(("lora", "subclass"), [(False, False), (True, True)], ids=["full, flag", "LoRA, subclass"])
 def test_agrees_with_one_process_and_saves_the_average(tmp_path, alone, engine, lora, subclass):
     outcome = worker.run(engine, tmp_path, lora=lora, subclass=subclass, **RUN)
-    assert_agrees(outcome, tmp_path, *alone(lora))
-    assert outcome.collectives <= RUN["max_steps"]
+    assert_agrees(outcome, tmp_path, *(alone(lora, "adam") if lora and engine.startswith("zero") else alone(lora)))
+    assert outcome.collectives <= 1 + 2 * RUN["max_steps"]
     assert tiny.held_out_loss(reloaded(tmp_path, lora)) == pytest.approx(outcome.eval_loss, abs=1e-5)
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from hf_emonavi import EmoNaviTrainer
-from hf_emonavi.optim import engine as ours
+from hf_emonavi.optim.sharding import engine as ours
 from hf_emonavi.trainer import find_optimizer
 from tests import launch, tiny
 

@@ -8,7 +8,7 @@ import torch
 import hf_emonavi
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.optim import CLASSES
-from tests.devices import on_each_device
+from tests.devices import batches_of, on_each_device
 from tests.optim import loop
 from tests.optim.test_stored import saved
 from tests.tiny import weights
@@ -33,7 +33,7 @@ def test_learns_with_no_rate(cls, dtype):
 
 def swing(cls, path, steps=ALL_STEPS, resumed=None, dtype=torch.float32, device="cpu", **options):
     torch.manual_seed(0)
-    shapes = [(5, 7), (3, 1, 4), (6,), (), (37, 61), (2, 1500)]
+    shapes = [(5, 7), (5, 7), (3, 1, 4), (6,), (), (), (37, 61), (2, 1500)]
     net = torch.nn.ParameterList(torch.randn(shape) for shape in shapes).to(device, dtype)
     optimizer = cls(net.parameters(), path=path, **{"lr": 0.01, "alpha": 5, "weight_decay": 0.1, **options})
     if resumed:
@@ -55,10 +55,12 @@ def swing(cls, path, steps=ALL_STEPS, resumed=None, dtype=torch.float32, device=
 @on_each_device
 @each_member
 @pytest.mark.parametrize("options", [{}, {"preset": "paper", "average": True}])
-def test_the_default_path_equals_the_reference(cls, options, device):
+@pytest.mark.parametrize("batch", [1000, 2**18])  # so that large tensors come in pieces, or whole
+def test_the_default_path_equals_the_reference(cls, options, batch, device):
     if cls.member in ("sens", "airy", "cats"):
         options = {**options, "filter_threshold": 0.02 if cls.member == "airy" else 0.1}
-    net, optimizer, emotions = swing(cls, "auto", device=device, **options)
+    with batches_of(batch):
+        net, optimizer, emotions = swing(cls, "auto", device=device, **options)
     expected_net, expected, _ = swing(cls, "reference", **options)
     assert {sum(emotion > edge for edge in (0.1, 0.2, 0.5, 0.6)) for emotion in emotions} >= {0, 1, 2, 4}
     torch.testing.assert_close(weights(net), weights(expected_net), rtol=0, atol=1e-5)

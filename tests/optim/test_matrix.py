@@ -28,11 +28,20 @@ def train(optimizer, steps):
     return optimizer
 
 
+def direction(g, eps):
+    count, _, width = g.shape
+    zeros = torch.zeros(g.numel()), torch.zeros(count * width)
+    (found,) = matrix.direction(g.flatten().clone(), *zeros, {(g.shape[1:], 0): count}, eps)
+    (turned,) = matrix.direction(g.mT.flatten().clone(), *(0 * x for x in zeros), {(g.mT.shape[1:], 1): count}, eps)
+    torch.testing.assert_close(turned.mT, found, rtol=0.02, atol=0.02)
+    return found
+
+
 @given(rank=st.integers(1, 20), width=st.integers(1, 300), true_rank=st.integers(1, 20), exponent=st.integers(-12, 6))
 def test_the_direction_is_that_of_an_eigendecomposition(rank, width, true_rank, exponent):
     torch.manual_seed(rank)
     g = torch.randn(2, rank, true_rank) @ torch.randn(2, true_rank, width) * torch.rand(width) * 10.0**exponent
-    found, *_ = matrix.direction(g, torch.zeros_like(g), torch.zeros_like(g[:, :1]), 1e-30)
+    found = direction(g, 1e-30)
     squares = g.double().square().mean(1, keepdim=True)
     scale = (squares / squares.mean(2, keepdim=True) + matrix.COLUMN_DAMPING) ** -matrix.COLUMN_POWER
     left, values, right = torch.linalg.svd(g * scale, full_matrices=False)
@@ -43,8 +52,7 @@ def test_the_direction_is_that_of_an_eigendecomposition(rank, width, true_rank, 
 
 
 def test_a_gradient_of_zero_makes_no_step():
-    zeros = torch.zeros(2, 3, 5)
-    assert not any(found.any() for found in matrix.direction(zeros, zeros, zeros[:, :1], 1e-8))
+    assert not direction(torch.zeros(2, 3, 5), 1e-8).any()
 
 
 @pytest.mark.parametrize(

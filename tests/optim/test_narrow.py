@@ -14,7 +14,7 @@ each_narrow_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.floa
 
 def descend(dtype, device, steps, grad=1.0, **options):
     weight = torch.ones(500, dtype=dtype, device=device, requires_grad=True)
-    optimizer = EmoNavi([weight], max_grad_norm=None, **options)
+    optimizer = EmoNavi([weight], max_grad_norm=None, betas=(0.9, 0.999), **options)
     for _ in range(steps):
         weight.grad = torch.full_like(weight, grad)
         optimizer.observe(1.0)
@@ -48,7 +48,8 @@ def test_weight_gradient_moments_and_average_take_ten_bytes(dtype):
 @given(value=st.floats(-6e4, 6e4, width=32), step=st.integers(1, 10**7), start=st.integers(0, 2**34))
 def test_rounding_picks_a_neighbour_without_bias(dtype, value, step, start):
     values = torch.full((20_000,), value)
-    results = rounding.rounded(values, dtype, rounding.hashes(start, 20_000, "cpu"), rounding.phases(step)[0])
+    results = torch.empty_like(values, dtype=dtype)
+    rounding.Dither(step, values.device).write([results], values, "weight", start)
     low, high = results.min(), results.max()
     gap = (torch.nextafter(low, low.new_tensor(torch.inf)).double() - low.double()).item()
     assert high.double() - low.double() <= gap

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi
-from hf_emonavi.optim import blocks, fused, gpu, native, update
-from tests.devices import each_path, on_each_fast_path
+from hf_emonavi.control import controller
+from hf_emonavi.optim.backends import batched, gpu, native
+from tests.devices import batches_of, each_path, on_each_fast_path
 from tests.optim import loop
 from tests.tiny import weights
 
@@ -45,7 +46,7 @@ def run(shapes, dtypes, device, transposed, **options):
 @given(shapes=shapes, options=options, transposed=st.booleans(), batch=st.sampled_from([5, 64, 2**18]))
 def test_each_path_equals_the_reference(dtypes, tolerance, path, device, shapes, options, transposed, batch):
     expected, expected_telemetry = run(shapes, dtypes, device, transposed, path="reference", **options)
-    with mock.patch.dict(fused.BATCH_SIZE, {device: batch}):
+    with batches_of(batch):
         actual, telemetry = run(shapes, dtypes, device, transposed, path=path, **options)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     assert telemetry == pytest.approx(expected_telemetry, rel=tolerance)
@@ -62,7 +63,7 @@ def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, pa
     options = {"lr": 0.01, "weight_decay": 0.1, "average": average}
     expected, _ = run(LARGE, dtypes, device, transposed, path="reference", **options)
     chunk = gpu.CHUNK if device == "cuda" else 2**15  # Triton's interpreter is slow with many programs
-    with mock.patch.dict(fused.BATCH_SIZE, {device: 40_000}), mock.patch.object(gpu, "CHUNK", chunk):
+    with batches_of(40_000), mock.patch.object(gpu, "CHUNK", chunk):
         actual, _ = run(LARGE, dtypes, device, transposed, path=path, **options)
     for ours, theirs in zip(actual, expected, strict=True):
         for name in theirs.keys() - {"step"}:
@@ -77,9 +78,9 @@ def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, pa
 @on_each_fast_path
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_path_asked_for_is_the_one_that_runs_on_aligned_tensors(dtype, path, device):
-    name = ("native" if native.AVAILABLE else "fused") if path == "auto" else path
+    backend = gpu if path == "triton" else native if path == "auto" and native.AVAILABLE else batched
     expected = run([(64, 40), (8,)], [dtype], device, False, path="reference")[1]
-    with mock.patch.object(update.PATHS[name], "update", wraps=update.PATHS[name].update) as called:
+    with mock.patch.object(backend, "update", wraps=backend.update) as called:
         assert run([(64, 40), (8,)], [dtype], device, False, path=path)[1] == pytest.approx(expected, rel=1e-4)
     assert called.call_count >= 8
 
@@ -98,14 +99,14 @@ def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(dtype):
 
 
 @needs_kernel
-@pytest.mark.parametrize(("compiled", "path"), [(True, native), (False, fused)])
+@pytest.mark.parametrize(("compiled", "path"), [(True, native), (False, batched)])
 def test_the_fastest_path_at_hand_is_the_default(compiled, path):
     with (
         mock.patch.object(native, "AVAILABLE", compiled),
         mock.patch.object(path, "update", wraps=path.update) as called,
     ):
         _, optimizer = loop.run(2, torch.float32)
-        assert optimizer.paths() == [path.__name__.rpartition(".")[2]]
+        assert optimizer.paths() == [path.PATH]
     assert called.call_count == 2
 
 
@@ -115,7 +116,7 @@ def test_the_kernel_is_not_given_a_parameter_that_outgrew_its_state():
     net[0].bias.data = torch.zeros(10**6)
     net[0].bias.grad = torch.ones(10**6)
     with pytest.raises(ValueError, match="size"):
-        optimizer.observe(1.0)
+        optimizer.step(lambda: 1.0)
 
 
 CHANGES = {
@@ -124,7 +125,7 @@ CHANGES = {
     "transposed gradient": lambda param, state: setattr(param, "grad", param.grad.mT),
     "transposed weight": lambda param, state: setattr(param, "data", param.data.mT),
     "moved weight": lambda param, state: setattr(param, "data", param.data.clone()),
-    "moved moment": lambda param, state: setattr(state["exp_avg"], "data", state["exp_avg"].clone()),
+    "moved moment": lambda param, state: state.update(exp_avg=state["exp_avg"].clone()),
     "cast moment": lambda param, state: state.update(exp_avg=state["exp_avg"].double()),
     "no average": lambda param, state: state.pop("average"),
     "older": lambda param, state: state.update(step=state["step"] + 3),
@@ -132,12 +133,11 @@ CHANGES = {
 
 
 @given(changes=st.lists(st.sampled_from(list(CHANGES)), min_size=1, max_size=4))
-def test_the_short_cut_to_the_blocks_notices_whatever_changes_between_steps(changes):
-    def trained(gatherer):
+def test_the_kernel_follows_whatever_changes_between_steps(changes):
+    def trained(path):
         torch.manual_seed(0)
         params = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
-        with mock.patch.object(blocks, "Gatherer", gatherer):
-            optimizer = EmoNavi(params, lr=0.1)
+        optimizer = EmoNavi(params, lr=0.1, betas=(0.9, 0.999), path=path)
         for change in ("none", *changes, "none"):
             for param in params:
                 param.grad = torch.randn(4, 4)
@@ -146,15 +146,7 @@ def test_the_short_cut_to_the_blocks_notices_whatever_changes_between_steps(chan
             optimizer.step()
         return params, optimizer.state_dict()["state"]
 
-    torch.testing.assert_close(
-        trained(blocks.Gatherer), trained(lambda: lambda _, *rest: blocks.gather(*rest)), rtol=0, atol=0
-    )
-
-
-def test_the_short_cut_is_taken_on_ordinary_steps():
-    with mock.patch.object(blocks, "gather", wraps=blocks.gather) as in_full:
-        loop.run(5, torch.float32)
-    assert in_full.call_count == 1
+    torch.testing.assert_close(trained("auto"), trained("reference"))
 
 
 @each_path
@@ -185,15 +177,16 @@ def test_the_rule_hears_the_sums_of_the_gradient_before_clipping(clipped_by_call
         mean = weights(net).double()
     optimizer.zero_grad()
     loop.loss_at(net, 10).backward()
-    g, before = torch.cat([param.grad.flatten() for param in net.parameters()]).double(), optimizer.control.rate
-    slope = (g @ (weights(net) - mean)).item()
-    optimizer.observe(before.level)
+    g = torch.cat([param.grad.flatten() for param in net.parameters()]).double()
+    slope = (g @ (weights(net).to(g) - mean.to(g))).item()
+    optimizer.observe(1.0)
     assert float(optimizer.observed.norm) == pytest.approx(g.norm().item(), rel=1e-5)
     if clipped_by_caller:
         torch._foreach_mul_([param.grad for param in net.parameters()], 0.25)
-    optimizer.step()
-    after = optimizer.control.rate
-    assert 11 * after.groups["body"].size - 10 * before.groups["body"].size == pytest.approx(
-        g.abs().sum().item(), rel=1e-5
+    with mock.patch.object(controller, "learn", wraps=controller.learn) as learn:
+        optimizer.step()
+        optimizer.catch_up()
+    sums = learn.call_args.args[2]
+    assert (sums.l1["body"], sums.l2, sums.slope) == pytest.approx(
+        (g.abs().sum().item(), g.norm().item(), slope), rel=1e-4
     )
-    assert (10 * after.tangent - 9 * before.tangent) * after.reach == pytest.approx(slope, rel=1e-4)

@@ -1,15 +1,36 @@
 /* The two passes of EmoNavi's step over many float32 or bfloat16 tensors on the CPU. native.py is the only caller, and
- * reference.py and rounding.py have the formulas.
+ * directions.py and rounding.py have the formulas.
  *
  * Results do not depend on the number of threads or the vector width: work is cut into fixed chunks, and each sum is
  * taken in fixed lanes. */
-#include "_native.h"
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The first bfloat16 of a pair is taken to be the lower half of its word."
+#endif
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define FOR_EACH_CPU __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_CPU
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_DATE "hf-emonavi's compiled kernel is out of date. Install it again."
+
+/* One over the divisor, then Move.for_kernels */
+typedef struct {
+    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight;
+} Scalars;
 
 enum { L1, SQUARES, SLOPE };
 enum { CHUNK = 32768, MIN_CHUNKS_FOR_THREADS = 4 };
 enum { LANES = 32, AHEAD = 192, CACHE_LINE = 16 }; /* in words */
 /* The table is these columns of int64, one after another, with a row for each tensor. No buffer is address 0. */
-enum { SIZE, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, AVERAGE, COLUMNS };
+enum { SIZE, GRAD, WEIGHT, EXP_AVG, EXP_AVG_SQ, AVERAGE, COLUMNS };
 
 typedef struct {
     void *w, *g, *m, *v, *mean;
@@ -24,6 +45,7 @@ typedef uint32_t Word __attribute__((aligned(2), may_alias));
 typedef uint32_t Words __attribute__((vector_size(32), aligned(2), may_alias));
 typedef float Floats __attribute__((vector_size(32)));
 #define UPPER 0xFFFF0000u
+#define ONE 0x3F80u
 
 INLINE float value(uint32_t bits) {
     float result;
@@ -37,39 +59,26 @@ INLINE uint32_t bits_of(float value) {
     return result;
 }
 
-#define ADD(sums, g, w, mean) { \
-        sums[L1] += (Floats)((g) & 0x7FFFFFFFu); \
-        sums[SQUARES] += (Floats)(g) * (Floats)(g); \
-        if (sloped) sums[SLOPE] += (Floats)(g) * ((Floats)(w) - (Floats)(mean)); \
-    }
-
-INLINE void measure_words(Chunk *chunk, int narrow, int sloped) {
-    const Words *g = chunk->g, *w = sloped ? chunk->w : g, *mean = sloped ? chunk->mean : g;
-    const int bytes = chunk->size * (narrow ? 2 : 4), whole = bytes / (int)sizeof(Words);
-    Words last[3] = {0}; /* the ragged end, padded with zeros */
-    memcpy(last + 0, g + whole, bytes % sizeof(Words));
-    memcpy(last + 1, w + whole, bytes % sizeof(Words));
-    memcpy(last + 2, mean + whole, bytes % sizeof(Words));
-    Floats low[3] = {0}, high[3] = {0};
-    if (narrow) {
-        for (int i = 0; i < whole; i++) {
-            ADD(low, g[i] << 16, w[i] << 16, mean[i] << 16)
-            ADD(high, g[i] & UPPER, w[i] & UPPER, mean[i] & UPPER)
-        }
-        ADD(low, last[0] << 16, last[1] << 16, last[2] << 16)
-        ADD(high, last[0] & UPPER, last[1] & UPPER, last[2] & UPPER)
-    } else {
-        for (int i = 0; i < whole; i++) ADD(low, g[i], w[i], mean[i])
-        ADD(high, last[0], last[1], last[2])
-    }
-    const Floats totals[3] = {low[0] + high[0], low[1] + high[1], low[2] + high[2]};
-    for (int which = 0; which < 3; which++)
-        for (int lane = 0; lane < 8; lane++) chunk->sums[which] += totals[which][lane];
-}
+#define ADD(sums, g) (sums[L1] += (Floats)((g) & 0x7FFFFFFFu), sums[SQUARES] += (Floats)(g) * (Floats)(g))
 
 FOR_EACH_CPU static void measure_chunk(Chunk *chunk, int narrow) {
-    if (chunk->mean) measure_words(chunk, narrow, 1);
-    else measure_words(chunk, narrow, 0);
+    const Words *g = chunk->g;
+    const int bytes = chunk->size * (narrow ? 2 : 4), pairs = bytes / (2 * (int)sizeof(Words));
+    Words last[2] = {0}; /* the ragged end, padded with zeros */
+    memcpy(last, g + 2 * pairs, bytes % sizeof last);
+    Floats sums[4][2] = {0};
+    for (int i = 0; i <= pairs; i++) {
+        const Words *next = i < pairs ? g + 2 * i : last;
+        __builtin_prefetch((const Word *)next + 2 * AHEAD);
+        if (narrow) {
+            ADD(sums[0], next[0] << 16), ADD(sums[1], next[0] & UPPER);
+            ADD(sums[2], next[1] << 16), ADD(sums[3], next[1] & UPPER);
+        } else ADD(sums[0], next[0]), ADD(sums[1], next[1]);
+    }
+    for (int which = L1; which <= SQUARES; which++) {
+        const Floats total = (sums[0][which] + sums[1][which]) + (sums[2][which] + sums[3][which]);
+        for (int lane = 0; lane < 8; lane++) chunk->sums[which] += total[lane];
+    }
 }
 
 typedef struct {
@@ -108,7 +117,7 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
     uint32_t hashes[LANES];
     float m0[LANES], m1[LANES], v0[LANES], v1[LANES], w0[LANES], w1[LANES];
     EACH(words) {
-        const uint32_t hash = ((uint32_t)(c->start / 2) + (uint32_t)i) * 0x2C1B3C6Du;
+        const uint32_t hash = (((uint32_t)(c->start / 2) + (uint32_t)i) & 0x7FFFu) * 0x2C1B3C6Du;
         const float low = LOW(g[i]) * s->grad_factor, high = HIGH(g[i]) * s->grad_factor;
         hashes[i] = (hash ^ hash >> 15) * 0x297A2D39u;
         m0[i] = NEXT_M(LOW(m[i]), low), m1[i] = NEXT_M(HIGH(m[i]), high);
@@ -131,10 +140,11 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
 INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int averaged) {
     const int words = narrow ? c.size / 2 : c.size;
     float lanes[LANES] = {0};
-    float spare[LANES] = {0}; /* stands in for a first moment that is not kept, which a beta of 0 never reads */
+    float spare[2][LANES]; /* for moments that are absent, which read as 1 */
+    for (int i = 0; i < LANES; i++) spare[0][i] = spare[1][i] = value(narrow ? ONE << 16 | ONE : ONE << 16);
     for (int first = 0; first < words; first += LANES) {
-        Word *w = (Word *)c.w + first, *g = (Word *)c.g + first, *v = (Word *)c.v + first;
-        Word *m = c.m ? (Word *)c.m + first : (Word *)spare;
+        Word *w = (Word *)c.w + first, *g = (Word *)c.g + first;
+        Word *m = c.m ? (Word *)c.m + first : (Word *)spare[0], *v = c.v ? (Word *)c.v + first : (Word *)spare[1];
         const Chunk part = {w, g, m, v, averaged ? (Word *)c.mean + first : NULL, 0, c.start + 2 * first};
         for (int at = AHEAD; at < AHEAD + LANES && first + at < words; at += CACHE_LINE) {
             __builtin_prefetch(w + at), __builtin_prefetch(g + at);
@@ -158,18 +168,19 @@ FOR_EACH_CPU static void update_chunk(Chunk *c, const Scalars *s, const Phases *
     else if (c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 0, 1);
     else update_words(*c, *s, *phase, 0, 0);
     if (narrow && c->size % 2) { /* the odd one out borrows a partner */
-        uint16_t *from[5] = {c->w, c->g, c->m ? c->m : c->g, c->v, c->mean ? c->mean : c->w};
+        uint16_t *from[5] = {c->w, c->g, c->m, c->v, c->mean};
         uint32_t word[5];
-        for (int k = 0; k < 5; k++) word[k] = from[k][c->size - 1];
+        for (int k = 0; k < 5; k++) word[k] = from[k] ? from[k][c->size - 1] : ONE;
         Chunk last = {word, word + 1, word + 2, word + 3, word + 4, 2, c->start + c->size - 1};
-        c->sums[SLOPE] += update_words(last, *s, *phase, 1, 1);
-        for (int k = 0; k < (c->mean ? 5 : 4); k++)
-            if (from[k] != c->g) from[k][c->size - 1] = (uint16_t)word[k];
+        const double slope = update_words(last, *s, *phase, 1, 1);
+        if (c->mean) c->sums[SLOPE] += slope;
+        for (int k = 0; k < 5; k++)
+            if (from[k] && from[k] != c->g) from[k][c->size - 1] = (uint16_t)word[k];
     }
 }
 
-static Chunk *cut(const int64_t *table, Py_ssize_t bytes, int narrow, int64_t *count) {
-    const int64_t rows = bytes / (COLUMNS * (int64_t)sizeof *table);
+static Chunk *cut(const int64_t *table, Py_ssize_t bytes, int columns, int narrow, int64_t *count) {
+    const int64_t rows = bytes / (columns * (int64_t)sizeof *table);
     *count = 0;
     for (int64_t row = 0; row < rows; row++) *count += (table[row] + CHUNK - 1) / CHUNK;
     Chunk *chunks = PyMem_Calloc(*count + 1, sizeof *chunks), *next = chunks;
@@ -177,7 +188,7 @@ static Chunk *cut(const int64_t *table, Py_ssize_t bytes, int narrow, int64_t *c
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t start = 0, size = table[row]; start < size; start += CHUNK) {
             void *at[COLUMNS] = {0};
-            for (int column = WEIGHT; column < COLUMNS; column++) {
+            for (int column = GRAD; column < columns; column++) {
                 int64_t address = table[column * rows + row];
                 if (address) at[column] = (char *)(intptr_t)address + start * (narrow ? 2 : 4);
             }
@@ -194,17 +205,16 @@ static PyObject *measure(PyObject *module, PyObject *args) {
     int narrow, threads;
     int64_t count;
     if (!PyArg_ParseTuple(args, "y#pi", &table, &bytes, &narrow, &threads)) return NULL;
-    Chunk *chunks = cut((const int64_t *)table, bytes, narrow, &count);
+    Chunk *chunks = cut((const int64_t *)table, bytes, GRAD + 1, narrow, &count);
     if (!chunks) return NULL;
     Py_BEGIN_ALLOW_THREADS
 #pragma omp parallel for schedule(guided) num_threads(threads) if (count >= MIN_CHUNKS_FOR_THREADS)
     for (int64_t i = 0; i < count; i++) measure_chunk(chunks + i, narrow);
     Py_END_ALLOW_THREADS
-    double sums[3] = {0};
-    for (int64_t i = 0; i < count; i++)
-        for (int which = 0; which < 3; which++) sums[which] += chunks[i].sums[which];
+    double l1 = 0, squares = 0;
+    for (int64_t i = 0; i < count; i++) l1 += chunks[i].sums[L1], squares += chunks[i].sums[SQUARES];
     PyMem_Free(chunks);
-    return Py_BuildValue("ddd", sums[0], sums[1], sums[2]);
+    return Py_BuildValue("dd", l1, squares);
 }
 
 static PyObject *update(PyObject *module, PyObject *args) {
@@ -217,7 +227,7 @@ static PyObject *update(PyObject *module, PyObject *args) {
         return NULL;
     if (scalar_bytes != sizeof(Scalars) || phase_bytes != sizeof(Phases))
         return PyErr_Format(PyExc_RuntimeError, OUT_OF_DATE);
-    Chunk *chunks = cut((const int64_t *)table, bytes, narrow, &count);
+    Chunk *chunks = cut((const int64_t *)table, bytes, COLUMNS, narrow, &count);
     if (!chunks) return NULL;
     Py_BEGIN_ALLOW_THREADS
     /* Backwards, since the cache still holds what measure() read last. */
@@ -234,7 +244,6 @@ static PyObject *update(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"measure", measure, METH_VARARGS},
     {"update", update, METH_VARARGS},
-    {"update_member", update_member, METH_VARARGS},
     {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};

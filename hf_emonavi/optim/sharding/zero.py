@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from hf_emonavi.optim import EmoNavi
 from hf_emonavi.optim.blocks import Block
-from hf_emonavi.optim.engine import Engine, world_size
+from hf_emonavi.optim.emonavi import EmoNavi
+from hf_emonavi.optim.groups import Part
+from hf_emonavi.optim.sharding.engine import Engine, world_size
 from hf_emonavi.optim.state import State, moments, prepare, swap
-from hf_emonavi.optim.update import Observed
+from hf_emonavi.optim.step import Step
 
 SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 
@@ -34,33 +35,24 @@ class ZeroEngine(Engine):
             self.zero.fp32_partitioned_groups_flat if self.stage3 else self.zero.single_partition_of_fp32_groups
         )
         self.all_groups = optimizer.param_groups
-        self._norm: float | None = None
-        self._divisor: float | None = None
-        self._observed: Observed | None = None
+        self._step: Step | None = None
+        optimizer.factors = ()  # a slice cuts across matrices, so all take Adam's direction
 
     def step(self) -> None:
-        """The first call of an update measures all slices, since the rate depends on the whole gradient."""
-        optimizer = self.optimizer
-        if self._norm is None:
-            optimizer.observe_blocks(float(self.take_loss()), list(self._blocks()))
-            observed = optimizer.take_observed()
-            assert observed is not None
-            self._norm = observed.sums.l2
-            self._divisor = None
-            if not observed.flaw:
-                self._divisor = optimizer.begin_update(observed, self._norm)
-                self._observed = observed
-        if self._divisor is not None:
-            optimizer.apply(self._divisor)
+        """The first call of an update measures all slices, since the clip depends on the whole gradient."""
+        if self._step is None:
+            self._step = self.optimizer.measure(self.take_loss(), list(self._blocks()))
+            self._step.decide(self.optimizer.control)
+        self._step.apply(self.optimizer.gather())
 
-    def end_update(self) -> float:
+    def end_update(self) -> float | torch.Tensor:
         """The norm of the update's gradient; infinite if DeepSpeed found it so, and took no step."""
-        norm, self._norm = self._norm, None
-        if self._observed is not None:
-            self.optimizer.end_update(self._observed)
-            self._observed = None
+        step, self._step = self._step, None
         self.take_loss()
-        return math.inf if norm is None else norm
+        if step is None:
+            return math.inf
+        self.optimizer.finish(step)
+        return step.norm
 
     def _group(self, index: int) -> dict[str, Any]:
         return self.all_groups[self.zero.sub_group_to_group_id[index] if self.stage3 else index]
@@ -68,20 +60,13 @@ class ZeroEngine(Engine):
     def _blocks(self) -> Iterator[Block]:
         current = {id(param) for group in self.optimizer.param_groups for param in group["params"]}
         for index, piece in enumerate(self.pieces):
-            state = self.optimizer.state[piece]
-            prepare(piece, state, self._group(index), self.optimizer.options)
             # DeepSpeed has unscaled the slice that it is stepping. The others wait, still scaled, as runs of
             # per-parameter gradients, unless they are offloaded.
             held = [piece.grad] if piece.grad is not None else self.zero.averaged_gradients[index]
-            sizes = [grad.numel() for grad in held]
-            yield Block(
-                self._group(index),
-                shards=world_size(),
-                scale=1.0 if id(piece) in current else float(self.zero.loss_scale),
-                weights=list(piece[: sum(sizes)].split(sizes)),
-                grads=[grad.reshape(-1) for grad in held],
-                averages=list(state["average"][: sum(sizes)].split(sizes)) if "average" in state else [],
-            )
+            grads = [grad.reshape(-1) for grad in held]
+            scale = 1.0 if id(piece) in current else float(self.zero.loss_scale)
+            # It is only measured, so the gradients can stand in for the weights.
+            yield Block(Part(self._group(index), []), shards=world_size(), loss_scale=scale, weights=grads, grads=grads)
 
     def moments(self) -> Iterator[tuple[torch.Tensor, str, Any]]:
         """Each parameter with each entry of its moments, whole. All processes must go through them."""
@@ -99,8 +84,8 @@ class ZeroEngine(Engine):
 
         for index, (piece, params) in enumerate(self._members()):
             state = self.optimizer.state[piece]
-            prepare(piece, state, self._group(index), self.optimizer.options)
-            if params[0] in given:
+            prepare(piece, state, self._group(index), None, self.optimizer.options)
+            if params[0] in given and "column_sq" not in given[params[0]]:  # the matrix direction's are of no use
                 state["step"] = given[params[0]]["step"]
                 for key in sorted((state.keys() & given[params[0]].keys()) - {"step"}):
                     with self._exposed(piece, key):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 
 class Engine:
@@ -42,28 +40,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def shares_sums(synchronize: bool) -> bool:
-    return synchronize and world_size() > 1
-
-
-def shard_count(param: Tensor) -> int:
-    """Into how many distinct parts the processes have cut `param`."""
-    if not isinstance(param, DTensor):
-        return 1
-    return math.prod(
-        param.device_mesh.size(axis) for axis, how in enumerate(param.placements) if not how.is_replicate()
-    )
-
-
-def collective_device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator()
-    return "cpu" if "gloo" in dist.get_backend() or accelerator is None else accelerator.type
-
-
-def mean_over_processes(values: Sequence[float]) -> list[float]:
-    """The optimizer's one collective per update. Every process gets the same bits, so takes the same decisions."""
-    if world_size() == 1:
-        return list(values)
-    totals = torch.tensor(values, dtype=torch.float64, device=collective_device_type())
-    dist.all_reduce(totals)
-    return [total / world_size() for total in totals.tolist()]
+def average_over_processes(values: Tensor) -> None:
+    """In place, and on their own device if the backend allows. Every process gets the same bits, so decides alike."""
+    if world_size() > 1:
+        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+        # Otherwise the weights are offloaded, by an engine that has set the current device.
+        shared = values if values.device.type in kinds else values.to(kinds[0])
+        dist.all_reduce(shared)
+        torch.div(shared.to(values.device), world_size(), out=values)

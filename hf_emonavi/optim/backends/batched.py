@@ -1,0 +1,166 @@
+"""Torch's operations on batches of bounded size: stacks of small tensors of one shape, and pieces of large ones.
+
+That keeps a batch in the CPU's cache from one operation to the next, and every temporary tensor small.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from hf_emonavi.control.options import Options
+from hf_emonavi.optim import directions, rounding
+from hf_emonavi.optim.backends.reference import rows_and_columns, total
+from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.directions import Stacks
+from hf_emonavi.optim.move import Move
+
+PATH = "fused"
+CPU_BATCH, DEVICE_BATCH = 2**18, 2**23  # elements
+HAS_FUSED_ADAM = {"cpu", "cuda"}  # with a divisor for the gradient
+
+Columns = dict[str, list[Tensor]]
+Piece = tuple[int, Columns]  # with the index of the element that it starts at
+
+
+def accepts(block: Block, options: Options) -> bool:
+    return block.dense
+
+
+def _limit(like: Tensor) -> int:
+    return CPU_BATCH if like.is_cpu else DEVICE_BATCH
+
+
+def _batches(columns: Columns, width: Callable[[torch.Size], int] = lambda _: 1) -> Iterator[list[Piece]]:
+    """Each is the pieces of some tensors. A large tensor is cut between its rows, which are `width` long."""
+    alike: dict[torch.Size, list[int]] = {}
+    for row, grad in enumerate(columns["grad"]):
+        alike.setdefault(grad.shape, []).append(row)
+    limit = _limit(columns["grad"][0])
+    for shape, rows in alike.items():
+        if count := limit // max(shape.numel(), 1):
+            for first in range(0, len(rows), count):
+                chosen = rows[first : first + count]
+                yield [(0, {key: [column[row] for row in chosen] for key, column in columns.items()})]
+            continue
+        height = max(limit // width(shape), 1)
+        for row in rows:
+            lengths = {key: height if key == "row" else height * width(shape) for key in columns.keys() - {"column"}}
+            cuts = {key: columns[key][row].view(-1).split(length) for key, length in lengths.items()}
+            shared = {"column": [columns["column"][row]]} if "column" in columns else {}
+            yield [
+                (number * lengths["grad"], {key: [cut[number]] for key, cut in cuts.items()} | shared)
+                for number in range(len(cuts["grad"]))
+            ]
+
+
+class _Room:
+    """Space that every batch uses again. On a CPU, a new tensor for each would cost more than the arithmetic."""
+
+    def __init__(self, block: Block, step: int | None = None) -> None:
+        like = block.weights[0]
+        self.dtype, self.device, self._kept = rounding.wide_type(like.dtype), like.device, dict[str, Tensor]()
+        self.dither = rounding.Dither(step, like.device) if step is not None else None
+
+    def spare(self, key: str, size: int) -> Tensor:
+        if key not in self._kept or len(self._kept[key]) < size:
+            self._kept[key] = torch.empty(size, dtype=self.dtype, device=self.device)
+        kept = self._kept[key]
+        return kept if kept.numel() == size else kept[:size]
+
+    def flat(self, key: str, tensors: list[Tensor]) -> Tensor:
+        """The tensors end to end, in the precision of the arithmetic. A lone one that has it is not copied."""
+        like = tensors[0]
+        if len(tensors) == 1:
+            like = like if like.ndim == 1 else like.view(-1)
+            return like if like.dtype == self.dtype else self.spare(key, like.numel()).copy_(like)
+        room = self.spare(key, len(tensors) * like.numel())
+        if like.dtype != self.dtype or not like.ndim:
+            return room.copy_(torch.stack(tensors).view(-1))
+        torch.cat(tensors, out=room.view(len(tensors) * len(like), *like.shape[1:]))
+        return room
+
+    def store(self, key: str, targets: list[Tensor], values: Tensor, start: int) -> None:
+        """This spoils `values`."""
+        if self.dither:
+            self.dither.write(targets, values, key, start)
+
+
+def measure(block: Block) -> Tensor:
+    room, sums = _Room(block), []
+    for pieces in _batches({"grad": block.grads}):
+        for _, piece in pieces:
+            g = room.flat("grad", piece["grad"])
+            # The 1-norm is not vectorised on a CPU.
+            l1 = torch.abs(g, out=room.spare("abs", g.numel())).sum() if g.is_cpu else torch.linalg.vector_norm(g, 1)
+            sums += [l1, g.dot(g)]
+    return torch.stack(sums).view(-1, 2).sum(0, dtype=rounding.widest(room.device))
+
+
+def update(block: Block, move: Move) -> Tensor:
+    room, columns = _Room(block, move.step), block.columns(move.buffers)
+    fused = move.options.is_adam and move.plan.direction == "adam" and room.device.type in HAS_FUSED_ADAM
+    return total(list((_adam if fused else _by_formulas)(columns, room, move)))
+
+
+def _by_formulas(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
+    def stacks(piece: Columns) -> Stacks:
+        count, rows = len(piece["grad"]), piece["row" if move.plan.factor else "grad"][0].numel()
+        flat = {key: room.flat(key, tensors) for key, tensors in piece.items()}
+        heights = {key: 1 if key == "column" else rows for key in flat}
+        return {key: x.view(count, heights[key], len(x) // count // max(heights[key], 1)) for key, x in flat.items()}
+
+    needs_totals = move.plan.factor or move.plan.direction == "soft"
+    for pieces in _batches(columns, lambda shape: rows_and_columns(shape, move)[1]):
+        rows = sum(piece["row" if move.plan.factor else "grad"][0].numel() for _, piece in pieces)
+        whole: Stacks = {}
+        for _, piece in pieces if needs_totals and len(pieces) > 1 else ():
+            whole = {key: x + whole.get(key, 0) for key, x in directions.totals(stacks(piece), rows, move).items()}
+        for start, piece in pieces:
+            held = stacks(piece)
+            yield directions.slope(held)
+            for key, value in directions.update(held, whole or directions.totals(held, rows, move), move).items():
+                if key != "column" or start == pieces[-1][0]:  # which every piece reads
+                    room.store(key, piece[key], value, start)
+
+
+def _adam(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
+    (lr, eps), (beta1, beta2) = move.folded(), move.plan.betas
+    in_place = columns["weight"][0].dtype == columns["grad"][0].dtype == room.dtype
+    # The kernel corrects the moments' bias from a step count. With one this high it leaves that to `Move.folded`.
+    never = torch.full((), 1e30, dtype=torch.float32, device=room.device)
+    # Its divisor has only 32 bits.
+    divisor = torch.full_like(never, float(move.divisor)) if move.divisor != 1 and room.dtype == never.dtype else None
+    for start, piece in (piece for pieces in _batches(columns) for piece in pieces):
+        read = ("grad", "weight", "average") if "average" in piece else ()
+        flat = {key: room.flat(key, piece[key]) for key in (read if in_place else piece)}
+        if read:
+            gap = torch.sub(flat["weight"], flat["average"], out=room.spare("gap", flat["grad"].numel()))
+        yield flat["grad"].dot(gap) if read else never.new_zeros(())
+        held = piece if in_place else {key: [x] for key, x in flat.items()}
+        if divisor is None and move.divisor != 1:
+            torch._foreach_div_(held["grad"], move.divisor)
+        if move.keep != 1 and not lr:  # the kernel's rate scales the decay too, but our gain must not
+            torch._foreach_mul_(held["weight"], move.keep)
+        torch._fused_adamw_(
+            held["weight"],
+            held["grad"],
+            held.get("exp_avg", held["grad"]),  # with β₁ = 0 the first moment is the gradient
+            held["exp_avg_sq"],
+            [],
+            [never] * len(held["grad"]),
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=(1 - move.keep) / lr if lr else 0.0,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=divisor,
+        )
+        if read:
+            torch._foreach_lerp_(held["average"], held["weight"], move.average_weight)
+        for key in () if in_place else flat.keys() - {"grad"}:
+            room.store(key, piece[key], flat[key], start)

@@ -1,0 +1,44 @@
+"""The formulas, a whole tensor at a time. It takes anything, and every other backend is tested against it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from hf_emonavi.control.options import Options
+from hf_emonavi.optim import directions, rounding
+from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.move import Move
+
+PATH = "reference"
+
+
+def accepts(block: Block, options: Options) -> bool:
+    return True
+
+
+def total(parts: list[Tensor]) -> Tensor:
+    return torch.stack(parts).sum(0, dtype=rounding.widest(parts[0].device))
+
+
+def measure(block: Block) -> Tensor:
+    return total([torch.stack([g.abs().sum(), (g * g).sum()]) for g in map(rounding.wide, block.grads)])
+
+
+def rows_and_columns(shape: torch.Size, move: Move) -> tuple[int, int]:
+    """Only the factored direction tells rows from columns."""
+    return (shape[0], math.prod(shape[1:])) if move.plan.factor else (shape.numel(), 1)
+
+
+def update(block: Block, move: Move) -> Tensor:
+    columns, slopes = block.columns(move.buffers), []
+    for row, weight in enumerate(block.weights):
+        dtype = rounding.wide_type(weight.dtype)
+        held = {key: c[row].to(dtype).reshape(1, *rows_and_columns(c[row].shape, move)) for key, c in columns.items()}
+        slopes.append(directions.slope(held))
+        whole = directions.totals(held, held["weight"].shape[1], move)
+        for key, value in directions.update(held, whole, move).items():
+            rounding.write(columns[key][row], value.reshape(columns[key][row].shape), move.step, key)
+    return total(slopes)

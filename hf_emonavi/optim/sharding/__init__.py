@@ -1,0 +1,1 @@
+"""Weights that are spread over processes: by DDP, FSDP2 or ZeRO."""
