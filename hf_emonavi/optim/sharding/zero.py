@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class ZeroEngine(Engine):
         if self._step is None:
             self._step = self.optimizer.measure(self.take_loss(), list(self._blocks()))
             self._step.decide(self.optimizer.control)
-        self._step.apply(self.optimizer.gather())
+        self._step.apply([replace(block, shards=world_size()) for block in self.optimizer.gather()])
 
     def end_update(self) -> float | torch.Tensor:
         """The norm of the update's gradient; infinite if DeepSpeed found it so, and took no step."""
