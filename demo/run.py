@@ -9,7 +9,7 @@ import bookings
 
 from hf_emonavi import cli
 from hf_emonavi.cli.generate import answer
-from hf_emonavi.recipes.trained import load_result
+from hf_emonavi.recipes.trained import open_trained
 
 TRAIN_ROWS, HELD_OUT_ROWS = 240, 24
 
@@ -37,7 +37,8 @@ def main() -> int:
 
     history = json.loads((run / "trainer_state.json").read_text(encoding="utf-8"))["log_history"]
     losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
-    model, tokenizer = load_result(run)
+    trained = open_trained(run)
+    model, tokenizer = trained.load(), trained.tokenizer
     prompt = rows[0]["prompt"]
     with model.disable_adapter():
         before = answer(model, tokenizer, prompt, max_new_tokens=40)

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
-from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.errors import UserError, require_at_least
-from hf_emonavi.recipes.trained import load_result
-from hf_emonavi.runs.records import last_stage, record_of
+from hf_emonavi.recipes.trained import open_trained
 
 
 def classify(model: Any, tokenizer: PreTrainedTokenizerBase, text: str) -> str:
@@ -30,16 +28,15 @@ def answer(
     prompt: str,
     *,
     chat: bool = True,
+    system: str | None = None,
     max_new_tokens: int = 256,
     temperature: float = 0.0,
 ) -> str:
     """The reply to a prompt as training formats it, or with `chat=False` the continuation of a text."""
-    usual = model.generation_config.eos_token_id
-    stops = {tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])}
     if chat:
-        messages = [{"role": "user", "content": prompt}]
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        stops.add(ChatFormat(tokenizer).closing_token_id())
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
     length = inputs["input_ids"].shape[1]
@@ -50,7 +47,6 @@ def answer(
         input_ids=inputs["input_ids"].to(model.device),
         attention_mask=inputs["attention_mask"].to(model.device),
         max_new_tokens=min(max_new_tokens, limit - length),
-        eos_token_id=sorted(stops - {None}),
         pad_token_id=tokenizer.eos_token_id,
         use_cache=True,
         **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
@@ -62,6 +58,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="emonavi generate", description="Try the result of a run.")
     parser.add_argument("run", type=Path, help="a run's --output_dir, or one of its checkpoints")
     parser.add_argument("--prompt", required=True)
+    parser.add_argument("--system")
     parser.add_argument("--max_new_tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
     parser.add_argument("--seed", type=int, help="for a temperature above 0")
@@ -70,16 +67,21 @@ def main(argv: Sequence[str]) -> int:
     require_at_least(0, temperature=args.temperature)
     if args.seed is not None:
         set_seed(args.seed)
-    run = last_stage(args.run)
-    model, tokenizer = load_result(run)
-    record = record_of(run)
-    if record.get("labels"):
+    trained = open_trained(args.run)
+    model, tokenizer, record = trained.load(), trained.tokenizer, trained.record
+    if trained.task.labels:
         print(classify(model, tokenizer, args.prompt))
         return 0
-    chat = bool(tokenizer.chat_template) and record.get("chat") is not False
+    chat = bool(tokenizer.chat_template) and record.chat is not False
     print(
         answer(
-            model, tokenizer, args.prompt, chat=chat, max_new_tokens=args.max_new_tokens, temperature=args.temperature
+            model,
+            tokenizer,
+            args.prompt,
+            chat=chat,
+            system=record.system if args.system is None else args.system,
+            max_new_tokens=args.max_new_tokens,
+            temperature=args.temperature,
         )
     )
     return 0

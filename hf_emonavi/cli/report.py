@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     runs = []
     for given in (path.resolve() for path in args.runs):
         folder = last_stage(given)
-        earlier = [(name, folder.parent / name) for name in record_of(folder).get("stages", [])[:-1]]
+        earlier = [(name, folder.parent / name) for name in record_of(folder).stages[:-1]]
         namesakes = sum(path.resolve().name == given.name for path in args.runs) > 1
         name = f"{given.parent.name}/{given.name}" if namesakes else given.name
         runs.append(Run(name, [*(stage for stage in earlier if stage[1].is_dir()), (folder.name, folder)]))

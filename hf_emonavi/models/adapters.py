@@ -4,13 +4,14 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, load_peft_weights
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from peft.tuners.lora import ParamWrapper
 from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -28,6 +29,7 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "runtime_config"),
     *("base_model_name_or_path", "revision", "init_lora_weights", "eva_config"),
+    *("target_parameters", "trainable_token_indices"),
 }
 _KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")  # PiSSA and its kin change the base's weights.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
@@ -35,11 +37,12 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[
 
 @dataclass(frozen=True)
 class Factors:
-    """One layer's update is `b @ a`, with the scale already in `b`."""
+    """One layer's update is `b @ a`, with the scale already in `b`. Experts have a leading dimension."""
 
     a: Tensor
     b: Tensor
     embedding: bool
+    parameter: str | None = None  # The name of a bare parameter that is adapted, in place of a layer.
 
 
 @dataclass(frozen=True)
@@ -63,35 +66,65 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read(folder: Path) -> Adapter:
+def tensors(folder: Path) -> dict[str, Tensor]:
+    try:
+        return dict(load_peft_weights(str(folder.resolve()), device="cpu"))
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"Cannot read the weights of {folder}: {error}") from None
+
+
+def read(folder: Path, skeleton: Callable[[], Any] | None = None) -> Adapter:
+    """`skeleton` gives the base without weights. It is called only for an adapter on experts."""
+    config, wrapped = read_config(folder), None
+    if config.get("target_parameters"):
+        assert skeleton is not None
+        wrapped = get_peft_model(skeleton(), LoraConfig.from_pretrained(str(folder)), low_cpu_mem_usage=True)
+    return _parse(str(folder), config, tensors(folder), wrapped)
+
+
+def of_model(model: Any, name: str) -> Adapter:
+    """The adapter that this model would save."""
+    saved = get_peft_model_state_dict(model, save_embedding_layers=False)
+    return _parse(name, model.peft_config["default"].to_dict(), saved, model)
+
+
+def _parse(source: str, config: dict[str, Any], saved: dict[str, Tensor], model: Any) -> Adapter:
     """Refuses, by the setting's name, an adapter whose update is not a plain product."""
-    config = read_config(folder)
     defaults = dataclasses.asdict(LoraConfig())
     odd = [key for key, value in config.items() if key not in _UNDERSTOOD and value and value != defaults.get(key)]
     odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEP_THE_BASE)
     if odd:
-        raise UserError(f"{folder} has {odd[0]}={config[odd[0]]!r}, so its update cannot be added to another exactly.")
-    try:
-        tensors = load_peft_weights(str(folder.resolve()), device="cpu")
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"Cannot read the weights of {folder}: {error}") from None
-
+        raise UserError(f"{source} has {odd[0]}={config[odd[0]]!r}, so its update cannot be added to another exactly.")
+    modules = dict(model.get_base_model().named_modules()) if model else {}
     layers, whole = {}, {}
-    for key, tensor in tensors.items():
+    for key, a in saved.items():
         if not (match := _FACTOR.fullmatch(key)):
-            whole[key] = tensor
+            whole[key] = a
         elif match["side"] == "A":
             name, embedding = match["module"].removeprefix(PREFIX), bool(match["embedding"])
-            b = tensors[_key(name, "B", embedding)]
-            if tensor.ndim != 2:
-                raise UserError(f"{folder} adapts the convolution {name}; only linear layers and embeddings are added.")
-            alphas = config.get("alpha_pattern") or {}
-            alpha = alphas.get(get_pattern_key(list(alphas), name), config["lora_alpha"])
-            scale = alpha / (math.sqrt(len(tensor)) if config.get("use_rslora") else len(tensor))
-            layers[name] = Factors(tensor.float(), b.float() * scale, embedding)
+            b = saved[_key(name, "B", embedding)].float()
+            if a.ndim != 2:
+                raise UserError(f"{source} adapts the convolution {name}; only linear layers and embeddings are added.")
+            if isinstance(wrapper := modules.get(name), ParamWrapper):
+                if (experts := wrapper.num_experts) > 1:
+                    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+                parameter = f"{name.replace('.base_layer', '')}.{wrapper.parameter_name}"
+                layers[name] = Factors(a.float(), b * wrapper.scaling["default"], False, parameter)
+            elif model and name not in modules:
+                raise UserError(f"{source} adapts {name}, which its base does not have. Load and save it with PEFT.")
+            else:
+                alphas = config.get("alpha_pattern") or {}
+                alpha = alphas.get(get_pattern_key(list(alphas), name), config["lora_alpha"])
+                scale = alpha / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
+                layers[name] = Factors(a.float(), b * scale, embedding)
     if not layers:
-        raise UserError(f"{folder} holds no LoRA weights.")
+        raise UserError(f"{source} holds no LoRA weights.")
     return Adapter(config, layers, whole)
+
+
+def replacements(adapter: Adapter) -> dict[str, Tensor]:
+    """Without the copy of the base's own weight that PEFT saves beside an adapted embedding."""
+    return {key: tensor for key, tensor in adapter.whole.items() if ".base_layer." not in key}
 
 
 def add(adapters: Sequence[Adapter], weights: Sequence[float]) -> dict[str, Factors]:
@@ -101,10 +134,10 @@ def add(adapters: Sequence[Adapter], weights: Sequence[float]) -> dict[str, Fact
         terms = [
             (one.layers[name], weight) for one, weight in zip(adapters, weights, strict=True) if name in one.layers
         ]
-        if len({(len(term.b), term.a.shape[1]) for term, _ in terms}) > 1:
+        if len({(term.b.shape[:-1], term.a.shape[-1], term.parameter) for term, _ in terms}) > 1:
             raise UserError(f"The adapters are for unlike base models: their {name} has different shapes.")
-        a, b = torch.cat([term.a for term, _ in terms]), torch.cat([term.b * weight for term, weight in terms], dim=1)
-        layers[name] = Factors(a, b, terms[0][0].embedding)
+        a, b = torch.cat([term.a for term, _ in terms], -2), torch.cat([term.b * weight for term, weight in terms], -1)
+        layers[name] = dataclasses.replace(terms[0][0], a=a, b=b)
     return layers
 
 
@@ -112,45 +145,33 @@ def cut(layers: dict[str, Factors], rank: int) -> tuple[dict[str, Factors], floa
     """The nearest updates of this rank, and their error relative to the whole update, in the Frobenius norm."""
     kept, lost, total = {}, 0.0, 0.0
     for name, layer in layers.items():
-        (left, of_b), (right, of_a) = torch.linalg.qr(layer.b.double()), torch.linalg.qr(layer.a.double().T)
-        u, values, vh = torch.linalg.svd(of_b @ of_a.T, full_matrices=False)
-        lost, total = lost + float(values[rank:].square().sum()), total + float(values.square().sum())
-        a, b = vh[:rank] @ right.T, left @ u[:, :rank] * values[:rank]
-        kept[name] = Factors(a.float(), b.float(), layer.embedding)
+        (left, of_b), (right, of_a) = torch.linalg.qr(layer.b.double()), torch.linalg.qr(layer.a.double().mT)
+        u, values, vh = torch.linalg.svd(of_b @ of_a.mT, full_matrices=False)
+        lost, total = lost + float(values[..., rank:].square().sum()), total + float(values.square().sum())
+        a, b = vh[..., :rank, :] @ right.mT, left @ u[..., :rank] * values[..., None, :rank]
+        kept[name] = dataclasses.replace(layer, a=a.float(), b=b.float())
     return kept, math.sqrt(lost / total) if total else 0.0
 
 
 def write(adapter: Adapter, folder: Path) -> int:
     """Write with one rank for all layers, padding with zeros, and return that rank."""
-    rank = max(len(layer.a) for layer in adapter.layers.values())
+    rank = max(layer.a.shape[-2] for layer in adapter.layers.values())
     tensors = dict(adapter.whole)
     for name, layer in adapter.layers.items():
-        spare = rank - len(layer.a)
-        tensors[_key(name, "A", layer.embedding)] = functional.pad(layer.a, (0, 0, 0, spare))
-        tensors[_key(name, "B", layer.embedding)] = functional.pad(layer.b / SCALE, (0, spare))
+        spare = rank - layer.a.shape[-2]
+        a, b = functional.pad(layer.a, (0, 0, 0, spare)), functional.pad(layer.b / SCALE, (0, spare))
+        if a.ndim == 3:
+            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+        tensors |= {_key(name, "A", layer.embedding): a, _key(name, "B", layer.embedding): b}
     kept = ("task_type", "auto_mapping", "base_model_name_or_path", "revision", "fan_in_fan_out", "modules_to_save")
-    config = {key: adapter.config[key] for key in kept if key in adapter.config}
-    config |= {"peft_type": "LORA", "r": rank, "lora_alpha": int(SCALE * rank), "target_modules": list(adapter.layers)}
+    config = {key: adapter.config[key] for key in (*kept, "trainable_token_indices") if key in adapter.config}
+    config |= {"peft_type": "LORA", "r": rank, "lora_alpha": int(SCALE * rank)}
+    config["target_modules"] = [name for name, layer in adapter.layers.items() if not layer.parameter]
+    config["target_parameters"] = [layer.parameter for layer in adapter.layers.values() if layer.parameter] or None
     folder.mkdir(exist_ok=True)
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
     (folder / CONFIG).write_text(json.dumps(config | {"inference_mode": True}, indent=2) + "\n", encoding="utf-8")
     return rank
-
-
-def freeze_into(model: Any, adapter: Adapter) -> None:
-    """Add a frozen adapter's update to each layer's output. Adding it to 16-bit or 4-bit weights would round it."""
-    for name, layer in adapter.layers.items():
-        if layer.embedding:
-            raise UserError(f"A new adapter cannot lie over one that adapts the embedding {name}.")
-        module = model.get_submodule(name)
-        module.register_buffer("frozen_a", layer.a.to(module.weight.device), persistent=False)
-        module.register_buffer("frozen_b", layer.b.to(module.weight.device), persistent=False)
-        module.register_forward_hook(_add_frozen)
-
-
-def _add_frozen(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    hidden = functional.linear(inputs[0].to(module.frozen_a.dtype), module.frozen_a)
-    return output + functional.linear(hidden, module.frozen_b).to(output.dtype)
 
 
 def _key(module: str, side: str, embedding: bool) -> str:

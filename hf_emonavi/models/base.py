@@ -1,26 +1,33 @@
 """The base model: its configuration and tokenizer first, and its weights only when all else has been checked."""
 
 import contextlib
+import copy
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
+    AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedTokenizerBase,
 )
-from transformers.models.auto import modeling_auto as auto
+from transformers.modeling_utils import set_zero3_state
 from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import logging as transformers_logging
 
 from hf_emonavi.data.digests import digest_files
 from hf_emonavi.errors import UserError
+from hf_emonavi.models import vision
+from hf_emonavi.tasks.task import Task
 
 DEFAULT_MAX_LENGTH = 1024
+AT_REVISION = " at revision "
 
 
 @contextlib.contextmanager
@@ -29,7 +36,20 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{name} brings its own code. If you trust it, add --trust_remote_code.") from None
         raise UserError(f"Cannot load the model {name!r}: {error}") from None
+
+
+@contextlib.contextmanager
+def _without_load_report() -> Iterator[None]:
+    """Transformers warns of a classifier's new head and of unused tensors. `load` refuses what matters."""
+    level = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity(transformers_logging.ERROR if level == transformers_logging.WARNING else level)
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(level)
 
 
 def locate(name: str) -> str:
@@ -44,49 +64,85 @@ def folder_digest(folder: Path) -> str:
     return digest_files(path for pattern in patterns for path in sorted(folder.glob(pattern)))
 
 
-def load_weights(name: str, revision: str | None, labels: Sequence[str], **settings: Any) -> tuple[Any, set[str]]:
-    """A causal model, or a classifier if there are labels, and the names of the tensors that were drawn at random."""
-    if labels:
-        settings |= {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {label: number for number, label in enumerate(labels)},
-            "problem_type": "single_label_classification",
-            "ignore_mismatched_sizes": True,
-        }
-    kind = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
-    with loading(name):
-        model, info = kind.from_pretrained(name, revision=revision, output_loading_info=True, **settings)
-    return model, {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+def same_model(one: str, other: str) -> bool:
+    """Compares two identities. A folder is a Hub model if the cache here has the same files for that."""
+    hub, folder = sorted((one, other), key=lambda identity: AT_REVISION not in identity)
+    if one == other or AT_REVISION not in hub or AT_REVISION in folder:
+        return one == other
+    name, _, revision = hub.partition(AT_REVISION)
+    try:
+        return folder == folder_digest(
+            Path(cached_file(name, CONFIG_NAME, revision=revision, local_files_only=True)).parent
+        )
+    except OSError:
+        return False
+
+
+def commit_of(identity: str | None, name: str) -> str | None:
+    """The commit that a run recorded, if it was of this Hub model."""
+    recorded, _, commit = (identity or "").partition(AT_REVISION)
+    return commit if recorded == name else None
 
 
 class BaseModel:
-    """The model to train. `weights` is the folder of a later stage of it, to be used in its place."""
+    """A Hub name or a folder. `weights` is the folder of a later stage of it, to be used in its place."""
 
     def __init__(
         self,
         name: str,
-        revision: str | None,
-        classify: bool,
+        revision: str | None = None,
         weights: Path | None = None,
         max_length: int | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        self.origin = locate(name)
+        self.origin, self._origin_revision = locate(name), revision
         self.name = str(weights.absolute()) if weights else self.origin
         self.revision = None if weights else revision
         self.is_local = os.path.isdir(self.name)
-        self._max_length = max_length
+        self._max_length, self._trust = max_length, {"trust_remote_code": trust_remote_code}
         if self.is_local and not Path(self.name, CONFIG_NAME).is_file():
             raise UserError(f"{self.name} has no {CONFIG_NAME}. If it is an adapter, give it as --adapter.")
         with loading(self.origin):
-            self.config = AutoConfig.from_pretrained(self.name, revision=self.revision)
-            _check_kind(self.config, self.origin, classify)
-            self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(self.origin, revision=revision)
-        if not self.tokenizer.is_fast or not self.tokenizer.tokenize("a"):
+            self.config = AutoConfig.from_pretrained(self.name, revision=self.revision, **self._trust)
+
+    @functools.cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        with loading(self.origin):
+            tokenizer = AutoTokenizer.from_pretrained(self.origin, revision=self._origin_revision, **self._trust)
+        if not tokenizer.is_fast or not tokenizer.tokenize("a"):
             raise UserError(f"{self.origin} has no tokenizer that the tokenizers library can load.")
-        if classify and self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        if (self.tokenizer.pad_token if classify else self.tokenizer.eos_token) is None:
-            raise UserError(f"The tokenizer of {self.origin} has no EOS token.")
+        return tokenizer
+
+    def generation_config(self) -> GenerationConfig:
+        try:
+            return GenerationConfig.from_pretrained(self.name, revision=self.revision)
+        except OSError:
+            return GenerationConfig.from_model_config(self.config)
+
+    def model_class(self, task: Task, whole: bool) -> Any:
+        """For some text-and-image models, the causal class holds the language model alone."""
+        both = whole and task.auto == "CausalLM" and vision.sees_images(self.config)
+        return AutoModelForImageTextToText if both else task.model_class()
+
+    def load(self, task: Task, whole: bool = False, **settings: Any) -> tuple[Any, list[str]]:
+        """The model, and the names of its heads. Refuses one whose files lack any other tensor."""
+        settings |= task.model_settings() | self._trust
+        with loading(self.name), _without_load_report():
+            model, info = self.model_class(task, whole).from_pretrained(
+                self.name, revision=self.revision, output_loading_info=True, **settings
+            )
+        fresh = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+        heads = task.heads(model, fresh)
+        if fresh and not heads:
+            raise UserError(f"{self.name} has no weights for {min(fresh)}, so it is no {type(model).__name__}.")
+        if heads and getattr(model.config.get_text_config(), "pad_token_id", None) != self.pad_token_id():
+            model.config.get_text_config().pad_token_id = self.pad_token_id()  # A decoder finds a row's end by it.
+        return model, heads
+
+    def skeleton(self, task: Task, whole: bool = False) -> Any:
+        """The model with no weights, which takes no memory."""
+        with loading(self.name), torch.device("meta"), set_zero3_state():  # Or else ZeRO-3 would shard it.
+            return self.model_class(task, whole).from_config(copy.deepcopy(self.config), **self._trust)
 
     def pad_token_id(self) -> int:
         tokenizer = self.tokenizer
@@ -108,20 +164,12 @@ class BaseModel:
 
     def identity(self) -> str:
         """Names the weights: a Hub model by its commit, and a folder by its content."""
+        return self._identity
+
+    @functools.cached_property
+    def _identity(self) -> str:
         if self.is_local:
             return folder_digest(Path(self.name))
         with loading(self.name):
             config_file = cached_file(self.name, CONFIG_NAME, revision=self.revision)
-        return f"{self.name} at revision {Path(config_file).parent.name}"
-
-
-def _check_kind(config: Any, name: str, classify: bool) -> None:
-    # An encoder such as BERT loads as a causal model too, and would then see the tokens it is to predict.
-    encoder = type(config) in auto.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if classify and type(config) not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        raise UserError(f"{name} is a {config.model_type} model, of which Transformers has no classifier.")
-    if not classify and (type(config) not in auto.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or encoder):
-        raise UserError(
-            f"{name} is a {config.model_type} model. On chats and texts, the recipes train causal language models "
-            "only. To classify, name the labels with --label_column."
-        )
+        return f"{self.name}{AT_REVISION}{Path(config_file).parent.name}"

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from hf_emonavi.errors import UserError
+from hf_emonavi.models import vision
 
 
 def choose(spec: str, count: int) -> range:
@@ -24,13 +25,15 @@ def choose(spec: str, count: int) -> range:
 
 
 def freeze_others(model: Any, spec: str, count: int, heads: list[str]) -> None:
-    """Freeze all that lies outside the chosen blocks and the modules named in `heads`."""
+    """Freeze all that lies outside the chosen blocks, the modules named in `heads`, and an adapter's new tokens."""
     if spec == "all":
         return
-    stack = next((m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count), None)
+    stack = next(
+        (m for m in vision.language_model(model).modules() if isinstance(m, nn.ModuleList) and len(m) == count), None
+    )
     if stack is None:
         raise UserError(f"--blocks {spec}: this model keeps its {count} blocks in no list.")
     trained = {param for number in choose(spec, count) for param in stack[number].parameters()}
     for name, param in model.named_parameters():
-        if param not in trained and not any(f".{head}." in f".{name}" for head in heads):
+        if param not in trained and not any(f".{part}." in f".{name}" for part in (*heads, "token_adapter")):
             param.requires_grad_(False)

@@ -9,6 +9,7 @@ from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
 from hf_emonavi.recipes.schedule import rows_per_step
 from hf_emonavi.runs.card import as_text, is_hub_name, last_part, pipeline_tag, render, shown_name, table
+from hf_emonavi.runs.records import Record
 from hf_emonavi.trainer import is_emonavi
 
 
@@ -16,7 +17,7 @@ def data_name(job: Job) -> str:
     return shown_name(job.options.dataset_name) if job.options.dataset_name else last_part(job.train.name)
 
 
-def run_card(job: Job, results: dict[str, Any], record: dict[str, Any], optimizer_section: str) -> str:
+def run_card(job: Job, results: dict[str, Any], record: Record, optimizer_section: str) -> str:
     """The README.md of a run. `optimizer_section` is EmoNAVI's own, and empty for any other optimizer."""
     args, options, base = job.args, job.options, job.base
     adapter, classify = isinstance(options, LoraOptions), bool(job.corpus.labels)
@@ -80,6 +81,9 @@ def _settings(job: Job) -> dict[str, Any]:
             "LoRA alpha": f"{options.lora_alpha:g}",
             "LoRA dropout": options.lora_dropout,
             "LoRA layers": ", ".join(sorted({name.split(".")[-1] for name in options.lora_target_modules or []})),
+            "DoRA": options.use_dora or None,
+            "rsLoRA": options.use_rslora or None,
+            "Trained whole": ", ".join(options.modules_to_save or []) or None,
             "Base in 4 bits": options.load_in_4bit or None,
         }
     return settings

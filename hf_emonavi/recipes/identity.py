@@ -1,10 +1,8 @@
 """What makes two commands the same run, and how they differ if they are not."""
 
-import dataclasses
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from transformers import TrainingArguments
 
@@ -15,7 +13,8 @@ from hf_emonavi.recipes.arguments import launched_with
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LORA_DEFAULTS
 from hf_emonavi.recipes.schedule import rows_per_step
-from hf_emonavi.runs.records import record_of
+from hf_emonavi.recipes.trained import require_base
+from hf_emonavi.runs.records import Identity, Record, record_of
 
 logger = logging.getLogger(__name__)
 
@@ -41,42 +40,59 @@ TRAINING_KEYS = (
 GIVEN_KEYS = ("learning_rate", "lr_scheduler_type")
 
 
-def new_record(job: Job) -> dict[str, Any]:
-    """What is stored with a run and each of its checkpoints. It holds no local path."""
-    model = job.base.identity()
-    parent = record_of(job.parent(), standalone=True)
-    if (job.options.adapter or job.stage.under) and parent.get("base") not in (None, model):
-        raise UserError(f"The adapter {job.parent()} is for another model: {parent['base']}, and this is {model}.")
-    return {
-        "identity": json.loads(json.dumps(_identity(job, model))),
-        "engine": engine(job.args),
-        "batch": batch_layout(job.args),
-        "base": model,
-        "origin": parent.get("origin") or model,  # The model at the start of all stages and merges.
-        "chat": job.train.kind() == "chat",
-        "labels": job.corpus.labels,
-        "stages": job.stage.names,
-        "history": parent.get("history", []),
-    }
+def new_record(job: Job) -> Record:
+    model, parent = job.base.identity(), record_of(job.parent(), standalone=True)
+    if adapter := job.options.adapter or job.stage.under:
+        require_base(Path(adapter), job.base)
+    return Record(
+        _identity(job, model),
+        task=job.task.name,
+        labels=list(job.task.labels),
+        chat=job.train.kind() == "chat",
+        system=_system_prompt(job),
+        base=model,
+        origin=parent.origin or model,
+        stages=list(job.stage.names),
+        history=parent.history,
+        engine=engine(job.args),
+        batch=batch_layout(job.args),
+        teaches_eos=True,
+    )
 
 
-def _identity(job: Job, model: str) -> dict[str, Any]:
-    """All that must stay the same for a run to be continued."""
-    options = dataclasses.asdict(job.options)
-    return {
-        "the recipe": job.recipe,
-        "the model": model,
-        "the adapter": job.options.adapter and folder_digest(Path(job.options.adapter)),
-        "the tokenizer or its chat template": tokenizer_digest(job.base.tokenizer),
-        "the training data": job.train.identity(),
-        "the held-out data": job.held_out.identity() if job.held_out else "taken from the training data",
+def _system_prompt(job: Job) -> str | None:
+    """The one that all chats start with."""
+    shared = None
+    for messages in filter(None, (row["messages"] for row in job.train.each())):
+        if messages[0]["role"] not in ("system", "developer") or shared not in (None, messages[0]["content"]):
+            return None
+        shared = messages[0]["content"]
+    return shared
+
+
+def _identity(job: Job, model: str) -> Identity:
+    options, stage = dict(vars(job.options)), job.stage
+    if job.options.adapter:  # Its digest covers its settings.
+        options = {key: value for key, value in options.items() if key not in LORA_DEFAULTS}
+    flags = {
         "--max_length": job.base.max_length(),
         **job.options.identity(),
         **{f"--{key}": options[key] for key in OPTION_KEYS if key in options},
         **{f"--{key}": getattr(job.args, key) for key in TRAINING_KEYS},
         **{f"--{key}": job.given.get(key) for key in GIVEN_KEYS},
-        **job.stage.identity,
     }
+    return Identity(
+        recipe=job.recipe,
+        model=model,
+        adapter=job.options.adapter and folder_digest(Path(job.options.adapter)),
+        tokenizer=tokenizer_digest(job.base.tokenizer),
+        train_data=job.train.identity(),
+        held_out_data=job.held_out.identity() if job.held_out else "taken from the training data",
+        earlier_stages=list(stage.names[:-1]) if stage.names else None,
+        frozen_adapter=stage.under and folder_digest(stage.under),
+        replay=stage.replay,
+        flags=json.loads(json.dumps(flags)),
+    )
 
 
 def engine(args: TrainingArguments) -> str:

@@ -1,6 +1,7 @@
 """Check all that a run is given, and prepare its data. No weights are loaded, and nothing is written."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,18 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from hf_emonavi.data.corpus import Corpus, build_corpus, read_sources
-from hf_emonavi.data.labels import keep_numbering
+from hf_emonavi.data.corpus import Corpus, read_sources
 from hf_emonavi.data.sources import Source
 from hf_emonavi.errors import UserError
-from hf_emonavi.models import adapters, blocks
-from hf_emonavi.models.base import BaseModel, locate
+from hf_emonavi.models import adapted, adapters, blocks, stopping, vision
+from hf_emonavi.models.base import BaseModel, commit_of, locate
 from hf_emonavi.recipes.arguments import build_arguments, sharding_requested
 from hf_emonavi.recipes.options import LORA_DEFAULTS, LoraOptions, Options, split
 from hf_emonavi.runs.records import record_of
-from hf_emonavi.tasks.chat import chat_corpus
+from hf_emonavi.tasks.registry import choose
+from hf_emonavi.tasks.task import Task
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Stage:
     held_out: dict[str, Dataset] = field(default_factory=dict)
     labels: tuple[str, ...] = ()
     chat: bool = False
-    identity: dict[str, Any] = field(default_factory=dict)
+    replay: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,36 @@ class Job:
     held_out: Source | None
     corpus: Corpus
     stage: Stage
+    task: Task
+
+    def is_chat(self) -> bool:
+        return self.stage.chat or self.train.kind() == "chat"
+
+    def stop_ids(self) -> list[int]:
+        return self.task.stop_ids(self.base.tokenizer, self.is_chat())
+
+    def missing_eos(self) -> int | None:
+        """The base's EOS, if an adapter would otherwise end its replies with a token at which the base goes on."""
+        if not isinstance(self.options, LoraOptions) or not (stops := self.stop_ids()):
+            return None
+        usual = stopping.eos_ids(self.base.generation_config())
+        return usual[0] if usual and stops[0] not in usual else None
+
+    def teaching_eos(self) -> "Job":
+        if (eos := self.missing_eos()) is None:
+            return self
+        logger.info("The base stops only at %s, so each example ends with it.", self.base.tokenizer.decode([eos]))
+        with self.args.main_process_first(desc="adding EOS"):
+            train = stopping.with_eos(self.corpus.train, self.stop_ids(), eos, self.base.max_length())
+        return dataclasses.replace(self, corpus=dataclasses.replace(self.corpus, train=train))
+
+    def skeleton(self) -> Any:
+        """The model that an adapter is trained on, with no weights."""
+        earlier = self.options.adapter or self.stage.under
+        whole = (
+            vision.sees_images(self.base.config) and bool(earlier) and adapted.is_for_whole_model(Path(str(earlier)))
+        )
+        return self.base.skeleton(self.task, whole)
 
     def parent(self) -> Path | None:
         """The folder of the weights that this run starts from, if they are in one."""
@@ -59,21 +92,22 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
     _check_engine(options, args, given)
     with args.main_process_first(desc="reading the data"):
         train, held_out = read_sources(options)
-        found = train.labels()
         base = BaseModel(
-            options.model_name_or_path, options.model_revision, bool(found), stage.weights, options.max_length
+            options.model_name_or_path,
+            options.model_revision,
+            stage.weights,
+            options.max_length,
+            options.trust_remote_code,
         )
+        task = _choose_task(train, base, options.adapter, stage)
+        task.check(base.config, base.tokenizer, base.origin)
         blocks.choose(options.blocks, base.block_count())
-        labels = list(stage.labels) or _order_labels(found, base, options.adapter, train.name)
-        if labels:
-            corpus = build_corpus(train, held_out, base.tokenizer, base.max_length(), labels, options.shard_of())
-        else:
-            corpus = chat_corpus(options, train, held_out, base.tokenizer, base.max_length(), stage.chat)
+        corpus = task.corpus(options, train, held_out, base.tokenizer, base.max_length(), stage.chat)
     folder = Path(args.output_dir).resolve()
     for role, name in (("model", base.name), ("adapter", options.adapter), ("adapter", stage.under)):
         if name and Path(name).is_dir() and Path(name).resolve().is_relative_to(folder):
             raise UserError(f"--output_dir {args.output_dir} holds the {role} to be trained. Choose another.")
-    return Job(recipe, options, given, args, base, train, held_out, corpus, stage)
+    return Job(recipe, options, given, args, base, train, held_out, corpus, stage, task)
 
 
 def _settle_adapter(options: Options) -> Options:
@@ -89,6 +123,8 @@ def _settle_adapter(options: Options) -> Options:
             "lora_alpha": config["lora_alpha"],
             "lora_dropout": config.get("lora_dropout", 0.0),
             "lora_target_modules": [targets] if isinstance(targets, str) else sorted(targets),
+            "modules_to_save": config.get("modules_to_save") or [],
+            **{key: bool(config.get(key)) for key in ("use_dora", "use_rslora")},
         }
         for key, value in own.items():
             asked = getattr(options, key, None)
@@ -96,10 +132,11 @@ def _settle_adapter(options: Options) -> Options:
                 raise UserError(f"--{key} {asked} conflicts with the adapter, which has {value}. Leave it out.")
         settled = {"adapter": folder}
         if not options.model_name_or_path:
-            settled |= {
-                "model_name_or_path": config["base_model_name_or_path"],
-                "model_revision": config.get("revision"),
-            }
+            name = config.get("base_model_name_or_path") or ""
+            revision = commit_of(record_of(Path(folder)).base, name) or config.get("revision")
+            if not name:
+                raise UserError(f"The adapter {folder} names no base model. Give it as --model_name_or_path.")
+            settled |= {"model_name_or_path": name, "model_revision": revision}
     if isinstance(options, LoraOptions):
         settled |= {key: value for key, value in own.items() if getattr(options, key) is None}
     return dataclasses.replace(options, **settled)
@@ -121,17 +158,8 @@ def _check_engine(options: Options, args: TrainingArguments, given: dict[str, An
         raise UserError("ZeRO-3 does not save an adapter's frozen layers, so LoRA there needs --blocks all.")
 
 
-def _order_labels(found: list[str], base: BaseModel, adapter: str | None, source: str) -> list[str]:
-    """Keep the numbering of a classifier that goes on training."""
-    if adapter and bool(found) != (adapters.read_config(Path(adapter)).get("task_type") == "SEQ_CLS"):
-        raise UserError(f"Of the adapter {adapter} and the data {source}, only one is for classification.")
-    if not found:
-        return []
-    if adapter and (known := record_of(Path(adapter)).get("labels")):
-        return list(known)
-    known = [name for _, name in sorted(base.config.id2label.items())]
-    if keep_numbering(found, known) == known:
-        return known
-    if len(found) < 2:
-        raise UserError(f"{source}: every row has the label {found[0]!r}. For plain text, give --text_column alone.")
-    return found
+def _choose_task(train: Source, base: BaseModel, adapter: str | None, stage: Stage) -> Task:
+    kind = choose(train.kind(), base.config)
+    if adapter and (trained := adapters.read_config(Path(adapter)).get("task_type")) not in (None, kind.peft_type):
+        raise UserError(f"The adapter {adapter} is for {trained}, and the data {train.name} for {kind.peft_type}.")
+    return kind.for_rows(train, base.config, stage.labels or (record_of(Path(adapter)).labels if adapter else ()))

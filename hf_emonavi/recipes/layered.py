@@ -2,23 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hf_emonavi.data.corpus import with_replay
 from hf_emonavi.errors import UserError
-from hf_emonavi.models import adapters
-from hf_emonavi.models.base import folder_digest, locate
+from hf_emonavi.models import adapters, frozen
+from hf_emonavi.models.base import locate
 from hf_emonavi.recipes.job import Job, Stage, prepare
-from hf_emonavi.recipes.options import LORA_DEFAULTS, LayeredOptions, default_output_dir
+from hf_emonavi.recipes.options import LORA_DEFAULTS, LayeredOptions, LoraOptions, default_output_dir
 from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.run import execute
 from hf_emonavi.recipes.signals import StopRequest
+from hf_emonavi.recipes.trainable import new_adapter
 from hf_emonavi.runs.records import RESULTS
 
 logger = logging.getLogger(__name__)
@@ -83,25 +87,40 @@ def _naming(plan: Plan) -> Iterator[None]:
         raise UserError(f"Stage {plan.name!r}: {error}") from None
 
 
-def _check_all(plans: list[Plan]) -> None:
+def _check_all(plans: list[Plan], first_adapter: Path | None) -> None:
     """Find a mistake in the last stage before the first has trained."""
-    labels: tuple[str, ...] | None = None
+    jobs: list[Job] = []
     logging.disable(logging.INFO)  # Each stage reports on its data when its turn comes.
     try:
         for plan in plans:
             with _naming(plan):
-                job = prepare(plan.recipe, plan.values, Stage(labels=labels or ()))
-                if labels is not None and bool(labels) != (job.train.kind() == "labelled"):
+                jobs.append(prepare(plan.recipe, plan.values, Stage(labels=jobs[0].task.labels if jobs else ())))
+                if jobs[-1].task.peft_type != jobs[0].task.peft_type:
                     raise UserError("either all stages classify, or none does.")
-            labels = tuple(job.corpus.labels)
+        _check_adapters(plans, jobs, first_adapter)
     finally:
         logging.disable(logging.NOTSET)
 
 
+def _check_adapters(plans: list[Plan], jobs: list[Job], first: Path | None) -> None:
+    """Build each new adapter on a model without weights, and see that it can be added to the one under it."""
+    last: Callable[[], adapters.Adapter] | None = first and functools.partial(adapters.read, first, jobs[0].skeleton)
+    for plan, job in zip(plans, jobs, strict=True):
+        if not isinstance(job.options, LoraOptions):
+            last = None
+        elif not plan.continues:
+            with _naming(plan), torch.device("meta"):
+                under, skeleton = last and last(), job.skeleton()
+                model = new_adapter(skeleton, job, job.options, job.task.heads(skeleton, set()), under)
+                last = functools.partial(adapters.of_model, model, f"the adapter of stage {plan.name!r}")
+                if under:
+                    frozen.check(under, last())
+
+
 def run_stages(plans: list[Plan], first_adapter: str | None, request: StopRequest) -> None:
-    _check_all(plans)
     weights: Path | None = None
     adapter = Path(locate(first_adapter)) if first_adapter else None
+    _check_all(plans, adapter)
     done: dict[str, Job] = {}
     for plan in plans:
         logger.info("Stage %d of %d: %s", len(done) + 1, len(plans), plan.name)
@@ -127,11 +146,7 @@ def _prepare_stage(plan: Plan, done: dict[str, Job], weights: Path | None, adapt
         held_out={name: job.corpus.held_out for name, job in done.items()},
         labels=tuple(last.corpus.labels) if last else (),
         chat=any(job.train.kind() == "chat" for job in done.values()),
-        identity={
-            "the list of earlier stages": list(done),
-            "the frozen adapter": on_first(lambda: folder_digest(adapter)) if adapter and stacked else None,
-            "replay": plan.replay if done else None,
-        },
+        replay=plan.replay if done else None,
     )
     return prepare(plan.recipe, plan.values | ({"adapter": str(adapter)} if adapter and not stacked else {}), stage)
 

@@ -1,6 +1,8 @@
 """`emonavi merge`: combine runs that knew nothing of each other."""
 
 import argparse
+import dataclasses
+import functools
 import logging
 import shutil
 from collections.abc import Sequence
@@ -9,71 +11,92 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers import GenerationConfig
 
 from hf_emonavi.errors import UserError
-from hf_emonavi.models import adapters, whole_models
-from hf_emonavi.models.base import folder_digest, locate
-from hf_emonavi.recipes.trained import load_model
-from hf_emonavi.runs import card
+from hf_emonavi.models import adapted, adapters, stopping, vision, whole_models
+from hf_emonavi.models.base import folder_digest, locate, same_model
+from hf_emonavi.recipes.trained import Trained, open_trained, require_base
+from hf_emonavi.runs import card, hub, ownership
 from hf_emonavi.runs.folder import RunFolder
-from hf_emonavi.runs.records import LABELS, record_of
+from hf_emonavi.runs.records import LABELS, Identity, Record, record_of
 
 logger = logging.getLogger(__name__)
 
-COMPANIONS = ("tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt", "chat_template.jinja", LABELS)
+COMPANIONS = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "chat_template.jinja"),
+    *("generation_config.json", LABELS, *vision.PROCESSOR_FILES),
+)
 
 
 def merge(args: argparse.Namespace) -> None:
     records = [record_of(run, standalone=True) for run in args.runs]
-    of_adapters = adapters.is_adapter(args.runs[0])
-    shared = {key: _agreed(args.runs, records, key) for key in ("labels", "base" if of_adapters else "origin")}
-    terms = ", ".join(
-        f"{weight:.4g} × {card.last_part(run)}" for run, weight in zip(args.runs, args.weights, strict=True)
-    )
-    record: dict[str, Any] = {"chat": None, "origin": None, "base": None} | next(filter(None, records), {}) | shared
-    record = {key: record[key] for key in ("chat", "origin", "base", "labels")}
-    record |= {"identity": {"the recipe": "merge"}, "stages": []}
-    history = [*dict.fromkeys(line for one in records for line in one.get("history", []))]
-
+    record = _merged_record(args.runs, records)
     folder = RunFolder(args.output_dir)
     folder.lock()
     try:
         folder.claim(args.overwrite_output_dir)
-        if of_adapters:
+        destination = hub.connect(folder.path, vars(args)) if args.push_to_hub else None
+        _copy_companions(args.runs, folder.staging)
+        if adapters.is_adapter(args.runs[0]):
             base, remark = _merge_adapters(args, records, folder.staging)
         else:
             base, remark = None, _merge_models(args, folder.staging)
-        for pattern in COMPANIONS:
-            source = next((run for run in args.runs if any(run.glob("tokenizer*"))), args.runs[0])
-            for path in source.glob(pattern):
-                shutil.copyfile(path, folder.staging / path.name)
-        summary = f"The weighted sum of {terms}{remark}."
-        record["history"] = [*history, f"Merge {card.last_part(args.output_dir)}: {summary[0].lower()}{summary[1:]}"]
+        terms = (f"{weight:.4g} × {card.last_part(run)}" for run, weight in zip(args.runs, args.weights, strict=True))
+        summary = f"The weighted sum of {', '.join(terms)}{remark}."
+        if args.weights == [1]:
+            summary = f"The run {card.last_part(args.runs[0])}{remark}."
+        line = f"Merge {card.last_part(args.output_dir)}: {summary[0].lower()}{summary[1:]}"
+        record = dataclasses.replace(record, history=[*record.history, line])
         text = card.render(
             args.output_dir,
             card.as_text(summary + (f" The base model is {card.shown_name(base)}." if base else "")),
             [],
             record,
-            adapter=of_adapters and not args.fold,
+            adapter=adapters.is_adapter(folder.staging),
             tags=["emonavi", "merge"],
             base_model=base if card.is_hub_name(base) else None,
         )
         (folder.staging / "README.md").write_text(text, encoding="utf-8")
         folder.begin(record, overwrite=True)
         folder.publish(record, {"merged": len(args.runs)})
+        logger.info("%s Saved in %s.", summary, args.output_dir)
+        if destination:
+            hub.upload(folder.path, destination)
     except SafetensorError as error:
         raise UserError(f"Could not write {args.output_dir}: {error}") from None
     finally:
         shutil.rmtree(folder.staging, ignore_errors=True)
         folder.unlock()
-    logger.info("%s Saved in %s.", summary, args.output_dir)
 
 
-def _agreed(runs: Sequence[Path], records: Sequence[dict[str, Any]], key: str) -> Any:
+def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
+    known = [record for record in records if record.task] or [Record()]
+    shared = "base" if adapters.is_adapter(runs[0]) else "origin"
+    record = Record(
+        Identity("merge"),
+        task=known[0].task,
+        labels=_agreed(runs, records, "labels") or [],
+        chat=known[0].chat,
+        system=known[0].system if all(one.system == known[0].system for one in known) else None,
+        base=known[0].base,
+        origin=known[0].origin,
+        history=[*dict.fromkeys(line for one in records for line in one.history)],
+    )
+    return dataclasses.replace(record, **{shared: _agreed(runs, records, shared)})
+
+
+def _copy_companions(runs: Sequence[Path], destination: Path) -> None:
+    source = next((run for run in runs if any(run.glob("tokenizer*"))), runs[0])
+    for path in ownership.matching(source, COMPANIONS):
+        shutil.copyfile(path, destination / path.name)
+
+
+def _agreed(runs: Sequence[Path], records: Sequence[Record], key: str) -> Any:
     """The value that all runs which know one have."""
-    known = [(run, record[key]) for run, record in zip(runs, records, strict=True) if record.get(key) is not None]
+    known = [(run, getattr(record, key)) for run, record in zip(runs, records, strict=True) if getattr(record, key)]
     for run, value in known:
-        if value != known[0][1]:
+        if not (value == known[0][1] if key == "labels" else same_model(value, known[0][1])):
             what = "labels" if key == "labels" else f"base models: {known[0][1]} and {value}"
             raise UserError(f"{known[0][0]} and {run} have unlike {what}.")
     return known[0][1] if known else None
@@ -93,43 +116,70 @@ def _merge_models(args: argparse.Namespace, destination: Path) -> str:
     return ""
 
 
-def _merge_adapters(args: argparse.Namespace, records: list[dict[str, Any]], destination: Path) -> tuple[str, str]:
+def _merge_adapters(args: argparse.Namespace, records: list[Record], staging: Path) -> tuple[str, str]:
     """Returns the base model's name, and what else the summary has to say."""
-    parts = [adapters.read(run) for run in args.runs]
-    first = parts[0]
-    for run, part, record in zip(args.runs, parts, records, strict=True):
-        if not (record.get("base") and records[0].get("base")) and not _same_base(first.config, part.config):
-            both = " and ".join(repr(one.config.get("base_model_name_or_path")) for one in (first, part))
+    configs = [adapters.read_config(run) for run in args.runs]
+    for run, config, own in zip(args.runs, configs, records, strict=True):
+        if not (own.base and records[0].base) and not _same_base(configs[0], config):
+            both = " and ".join(repr(one.get("base_model_name_or_path")) for one in (configs[0], config))
             raise UserError(f"{args.runs[0]} and {run} have unlike base models: {both}.")
-        shapes = [{(key, tensor.shape) for key, tensor in _replacements(one).items()} for one in (first, part)]
-        if odd := sorted(shapes[0] ^ shapes[1]):
-            raise UserError(f"{args.runs[0]} and {run} do not replace {odd[0][0]} alike (modules_to_save).")
-    whole = {}
-    for key in _replacements(first):
-        shares = _require_sum_of_one(args.weights, "for adapters that replace whole tensors (modules_to_save)")
-        terms = [share * part.whole[key].float() for part, share in zip(parts, shares, strict=True)]
-        whole[key] = torch.stack(terms).sum(0).to(first.whole[key].dtype)
+    names = [config.get("base_model_name_or_path") or "" for config in configs]
+    name = locate(args.model_name_or_path or next((name for name in names if name and Path(name).is_dir()), names[0]))
+    described = next((run for run, own in zip(args.runs, records, strict=True) if own.base), args.runs[0])
+    opened = functools.cache(lambda: open_trained(described, name, args.trust_remote_code))
+    if args.fold or args.model_name_or_path:
+        require_base(described, opened().base)
+    if args.fold and args.weights == [1] and not args.rank:  # PEFT folds any kind of LoRA, also those we cannot add.
+        _fold(opened(), args.runs[0], args.dtype, staging)
+        return name, ", folded into its base"
 
+    parts = [adapters.read(run, lambda: opened().base.skeleton(opened().task)) for run in args.runs]
     layers, remark = adapters.add(parts, args.weights), ""
     if args.rank:
         layers, error = adapters.cut(layers, args.rank)
         remark = f", cut to rank {args.rank} with a relative error of {error:.3g}"
-    names = [part.config.get("base_model_name_or_path") or "" for part in parts]
-    base = locate(args.model_name_or_path or next((name for name in names if name and Path(name).is_dir()), names[0]))
-    adapters.write(adapters.Adapter(first.config | {"base_model_name_or_path": base}, layers, whole), destination)
+    config = parts[0].config | {"base_model_name_or_path": name}
+    adapters.write(adapters.Adapter(config, layers, _whole_tensors(args, parts)), staging)
     if args.fold:
-        labels: list[str] = next((record["labels"] for record in records if record.get("labels")), [])
-        model = load_model(destination, labels, torch.float32).merge_and_unload()
-        for name in (adapters.CONFIG, adapters.WEIGHTS):
-            (destination / name).unlink()
-        model.save_pretrained(destination)
+        _fold(opened(), staging, args.dtype, staging)
         remark += ", folded into its base"
-    return base, remark
+    return name, remark
 
 
-def _replacements(adapter: adapters.Adapter) -> dict[str, torch.Tensor]:
-    """Beside an adapted embedding, PEFT saves a copy of the base's, which replaces nothing."""
-    return {key: tensor for key, tensor in adapter.whole.items() if ".base_layer." not in key}
+def _whole_tensors(args: argparse.Namespace, parts: list[adapters.Adapter]) -> dict[str, torch.Tensor]:
+    """The mean of the tensors that replace the base's."""
+    first, whole = parts[0], dict[str, torch.Tensor]()
+    for run, part in zip(args.runs, parts, strict=True):
+        shapes = [{(key, tensor.shape) for key, tensor in adapters.replacements(one).items()} for one in (first, part)]
+        if odd := sorted(shapes[0] ^ shapes[1]):
+            raise UserError(f"{args.runs[0]} and {run} do not replace {odd[0][0]} alike (modules_to_save).")
+        if part.config.get("trainable_token_indices") != first.config.get("trainable_token_indices"):
+            raise UserError(f"{args.runs[0]} and {run} train the embeddings of different tokens.")
+        for key in part.whole.keys() - adapters.replacements(part).keys():  # It may have rows for added tokens.
+            known, own = whole.setdefault(key, part.whole[key]), part.whole[key]
+            if known.shape != own.shape or not torch.allclose(known.float(), own.float(), rtol=0.01, atol=1e-6):
+                raise UserError(f"{run} and an earlier run have different base weights in {key}.")
+    for key in adapters.replacements(first):
+        shares = _require_sum_of_one(args.weights, "for adapters that replace whole tensors (modules_to_save)")
+        terms = [share * part.whole[key].float() for part, share in zip(parts, shares, strict=True)]
+        whole[key] = torch.stack(terms).sum(0).to(first.whole[key].dtype)
+    return whole
+
+
+def _fold(trained: Trained, adapter: Path, dtype: str | None, staging: Path) -> None:
+    base = trained.base
+    model, _ = base.load(trained.task, whole=True, dtype=getattr(torch, dtype or "float32"))
+    model = adapted.fold(model, adapted.load_adapter(model, adapter))
+    for name in (adapters.CONFIG, adapters.WEIGHTS):
+        (staging / name).unlink(missing_ok=True)
+    if (staging / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(staging)
+    stopping.settle_generation(model, trained.task.stop_ids(trained.tokenizer, bool(trained.record.chat)))
+    model.save_pretrained(staging)
+    if not (staging / "tokenizer_config.json").is_file():
+        trained.tokenizer.save_pretrained(staging)
+    if vision.sees_images(base.config):
+        vision.copy_processor(base.name, base.revision, staging)
 
 
 def _same_base(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -21,6 +21,9 @@ LORA_DEFAULTS: dict[str, Any] = {
     "lora_alpha": 32.0,
     "lora_dropout": 0.0,
     "lora_target_modules": ["all-linear"],
+    "modules_to_save": [],
+    "use_dora": False,
+    "use_rslora": False,
 }
 HELP = {
     "learning_rate": "Leave it out, and EmoNAVI finds the rate and uses no schedule. If you set it, it is a real rate, "
@@ -45,6 +48,7 @@ class Options(DataOptions):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The type of the model's weights. auto is float32, or bfloat16 for LoRA's frozen base under --bf16."
     )
+    trust_remote_code: bool = option(False, "Run the code that a model brings with it.")
     overwrite_output_dir: bool = option(False, "Delete the run in --output_dir and start afresh.")
 
     def __post_init__(self) -> None:
@@ -63,6 +67,11 @@ class LoraOptions(Options):
     lora_target_modules: list[str] | None = field(
         default=None, metadata={"help": "The names of the layers to adapt. (default: all-linear)"}
     )
+    modules_to_save: list[str] | None = field(
+        default=None, metadata={"help": "Modules that train whole and are saved with the adapter, such as lm_head."}
+    )
+    use_dora: bool | None = option(None, "DoRA: also train the length of each adapted row.")
+    use_rslora: bool | None = option(None, "rsLoRA: the scale is alpha / sqrt(r).")
     load_in_4bit: bool = option(False, "Keep the frozen base in 4 bits. Needs the 4bit extra.")
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """Evaluate and write what a finished run leaves."""
 
+import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from hf_emonavi.models import adapters
+from hf_emonavi.models import adapters, vision
 from hf_emonavi.recipes import card, moments
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
@@ -16,26 +17,30 @@ from hf_emonavi.recipes.schedule import Schedule, by_length
 from hf_emonavi.recipes.trainer import RecipeTrainer, writing
 from hf_emonavi.runs import report
 from hf_emonavi.runs.card import last_part
-from hf_emonavi.runs.records import LABELS, RESULTS
+from hf_emonavi.runs.records import LABELS, RESULTS, Record
 from hf_emonavi.trainer import card_section
 
 logger = logging.getLogger(__name__)
 
 
 def stage_result(
-    trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedule: Schedule, record: dict[str, Any], path: Path
-) -> tuple[dict[str, Any], dict[str, Any]]:
+    trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedule: Schedule, record: Record, path: Path
+) -> tuple[dict[str, Any], Record]:
     """Write all of the result into `path`. Returns the results, and the record with this run in its history."""
     section = card_section(trainer)  # Before the last evaluation, which the stop rule takes for part of the run.
     results = _measure(trainer, metrics, job, schedule)
-    record = record | {"history": [*record["history"], _history_line(job, results)]}
+    record = dataclasses.replace(record, history=[*record.history, _history_line(job, results)])
 
     def write_the_rest() -> None:
         (path / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # A pickle, with local paths in it.
         if job.stage.under:
-            new = adapters.read(path)
-            layers = adapters.add([adapters.read(job.stage.under), new], [1, 1])
+            new = adapters.read(path, job.skeleton)
+            layers = adapters.add([adapters.read(job.stage.under, job.skeleton), new], [1, 1])
             adapters.write(adapters.Adapter(new.config, layers, new.whole), path)
+        if trainer.model.can_generate():  # PEFT saves none.
+            trainer.model.generation_config.save_pretrained(path)
+        if vision.sees_images(job.base.config):
+            vision.copy_processor(job.base.name, job.base.revision, path)
         if job.corpus.labels:
             _write_json(path / LABELS, job.corpus.labels)
         _write_json(path / RESULTS, results)

@@ -1,48 +1,89 @@
 """Build the model that a job trains: whole weights, a new adapter, or an adapter that goes on."""
 
 import importlib.util
-import warnings
+import logging
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
-from peft.utils.integrations import gather_params_ctx
-from transformers import BitsAndBytesConfig
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from transformers import AutoConfig, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from hf_emonavi.errors import UserError
-from hf_emonavi.models import adapters, blocks
-from hf_emonavi.models.base import load_weights
+from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
 
+logger = logging.getLogger(__name__)
 
-def build_model(job: Job) -> Any:
+
+def build_model(job: Job, checkpoint: Path | None = None) -> Any:
+    """With a `checkpoint`, the model has the tensors that were saved there."""
     options, base = job.options, job.base
     lora = options if isinstance(options, LoraOptions) else None
     dtype = options.dtype
     if dtype == "auto":
         dtype = "bfloat16" if lora and job.args.mixed_precision == "bf16" else "float32"
     extra = _four_bits(job, dtype) if lora and lora.load_in_4bit else {}
-    model, fresh = load_weights(base.name, base.revision, job.corpus.labels, dtype=getattr(torch, dtype), **extra)
-    heads = []
-    if job.corpus.labels:
-        model.config.get_text_config().pad_token_id = base.pad_token_id()  # A decoder finds a row's end by it.
-        heads = _heads(model, fresh)
+    model, heads = base.load(job.task, _is_whole(job, checkpoint), dtype=getattr(torch, dtype), **extra)
+    stopping.settle_generation(model, job.stop_ids())
+    others = vision.other_parts(model)
+    if not options.adapter:  # An adapter may bring rows for its own tokens.
+        _check_tokens(model, job)
+    _check_saving(model, job)
 
     if options.adapter:
-        model = _load_adapter(model, options.adapter)
-        if lora is None:
-            model = _fold(model)
+        loaded = adapted.load_adapter(model, Path(options.adapter), trainable=True)
+        model = loaded if lora else adapted.fold(model, loaded).requires_grad_(True)
     elif lora:
-        model = _new_adapter(model, lora, heads, job.stage.under, base.revision)
+        model = _layer_adapter(model, job, lora, heads, checkpoint)
+    if not lora:
+        for name in others:
+            model.get_submodule(name).requires_grad_(False)
     blocks.freeze_others(model, options.blocks, base.block_count(), heads)
     _keep_differentiable(model)
     if not any(param.requires_grad for param in model.parameters()):
         raise UserError(f"There is no weight to train in --blocks {options.blocks}.")
     return model
+
+
+def _is_whole(job: Job, checkpoint: Path | None) -> bool:
+    """Whether a text-and-image model is loaded with its vision. A new adapter is for `AutoPeftModelForCausalLM`."""
+    if not vision.sees_images(job.base.config):
+        return False
+    if isinstance(job.options, LoraOptions):
+        earlier = job.options.adapter or job.stage.under
+        return bool(earlier) and adapted.is_for_whole_model(Path(str(earlier)))
+    if checkpoint and (checkpoint / "config.json").is_file():
+        return vision.sees_images(
+            AutoConfig.from_pretrained(checkpoint, trust_remote_code=job.options.trust_remote_code)
+        )
+    return True
+
+
+def _check_tokens(model: Any, job: Job) -> None:
+    tokenizer, rows = job.base.tokenizer, model.config.get_text_config().vocab_size
+    if len(tokenizer) > rows:
+        for examples in (job.corpus.train, job.corpus.held_out):
+            if (highest := max(map(max, examples["input_ids"]))) >= rows:
+                token = tokenizer.convert_ids_to_tokens(highest)
+                raise UserError(f"The data has the token {token!r}, for which {job.base.name} has no embedding.")
+
+
+def _check_saving(model: Any, job: Job) -> None:
+    """Find now what would otherwise fail at the first checkpoint."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model.config.save_pretrained(folder)
+            if model.can_generate():
+                model.generation_config.save_pretrained(folder)
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"The configuration of {job.base.name} could not be saved after training: {error}"
+            ) from None
 
 
 def _four_bits(job: Job, dtype: str) -> dict[str, Any]:
@@ -60,52 +101,82 @@ def _keep_differentiable(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def _heads(model: Any, fresh: set[str]) -> list[str]:
-    """The modules that a classifier has on top of its base, or that loading drew at random: all must be saved."""
-    tops = [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
-    return sorted({*tops, *(key.rpartition(".")[0] for key in fresh if key.partition(".")[0] not in tops)})
+def _layer_adapter(model: Any, job: Job, options: LoraOptions, heads: list[str], checkpoint: Path | None) -> Any:
+    """A new adapter, over the frozen one of the earlier stages if there is one."""
+    under = adapters.read(job.stage.under, job.skeleton) if job.stage.under else None
+    if checkpoint and adapters.is_adapter(checkpoint):
+        saved = adapters.read_config(checkpoint)
+        extra = {key: saved.get(key) for key in ("trainable_token_indices", "exclude_modules")}
+    elif under:
+        extra = {"trainable_token_indices": under.config.get("trainable_token_indices")}
+    else:
+        extra = {"trainable_token_indices": _tokens_to_train(model, job, options)}
+    places = frozen.places(model, under) if under else {}
+    model = new_adapter(model, job, options, heads, under, **extra)
+    if under:
+        frozen.add_updates(places, under)
+        set_peft_model_state_dict(model, adapters.replacements(under))  # These are not layered: they go on training.
+    return model
 
 
-def _load_adapter(model: Any, folder: str) -> Any:
-    try:
-        loaded = PeftModel.from_pretrained(model, folder, is_trainable=True)
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"The adapter {folder} does not fit the model: {str(error)[:500]}") from None
-    loaded.peft_config["default"].base_model_name_or_path = model.name_or_path
-    return loaded
+def _tokens_to_train(model: Any, job: Job, options: LoraOptions) -> dict[str, list[int]] | None:
+    """An adapter cannot learn a token that its base cannot tell from others, unless the token's rows train too."""
+    eos = stopping.eos_ids(job.base.generation_config())
+    tokens = stopping.untrained_tokens(model, job.base.tokenizer, job.corpus.train, eos) if job.is_chat() else []
+    if not set(job.stop_ids()).intersection(tokens):  # Only then, as some servers cannot load such an adapter.
+        return None
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [embedding] if head.weight is embedding.weight else [embedding, head]
+    names = [name for name, module in model.named_modules() if module in (embedding, head)]
+    asked = [*(options.lora_target_modules or []), *(options.modules_to_save or [])]
+    if any(_matches(name, target) for name in names for target in asked):
+        return None
+    shown = ", ".join(job.base.tokenizer.convert_ids_to_tokens(tokens))
+    logger.info("The base has never learned %s, so the adapter also trains their embeddings.", shown)
+    return {name: tokens for name, module in model.named_modules() if module in ends}
 
 
-def _fold(model: Any) -> Any:
-    """Add the adapter to the weights, gathering one layer at a time if ZeRO-3 has sharded them."""
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            with gather_params_ctx(list(layer.parameters())):
-                layer.merge()
-    with warnings.catch_warnings():  # This also puts a trained head in place of the original, which unload() does not.
-        warnings.filterwarnings("ignore", "All adapters are already merged")
-        return model.merge_and_unload().requires_grad_(True)
+def _matches(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
 
 
-def _new_adapter(model: Any, options: LoraOptions, heads: list[str], under: Path | None, revision: str | None) -> Any:
-    frozen = adapters.read(under) if under else None
-    if frozen:
-        adapters.freeze_into(model, frozen)
+def new_adapter(
+    model: Any, job: Job, options: LoraOptions, heads: list[str], under: adapters.Adapter | None, **extra: Any
+) -> Any:
     targets = options.lora_target_modules or []
+    saved = [*heads, *(options.modules_to_save or []), *((under and under.config.get("modules_to_save")) or [])]
+    names = [name for name, _ in model.named_modules()]
+    for target in options.modules_to_save or []:
+        if not any(_matches(name, target) for name in names):
+            raise UserError(f"--modules_to_save {target} matches no module of {job.base.name}.")
+    if others := vision.other_parts(model):
+        extra.setdefault("exclude_modules", rf"({'|'.join(map(re.escape, others))})(\..*)?")
     config = LoraConfig(
-        task_type="SEQ_CLS" if heads else "CAUSAL_LM",
+        task_type=job.task.peft_type,
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
-        modules_to_save=list(heads) or None,
+        use_dora=bool(options.use_dora),
+        use_rslora=bool(options.use_rslora),
+        target_modules="all-linear" if targets == ["all-linear"] else list(targets),
+        modules_to_save=list(dict.fromkeys(saved)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **extra,
     )
     try:
-        model = get_peft_model(model, config, revision=revision)
-    except ValueError as error:
+        model = get_peft_model(model, config, revision=job.base.revision)
+    except (ValueError, TypeError) as error:
         raise UserError(f"Cannot adapt --lora_target_modules {' '.join(targets)}: {error}") from None
-    if frozen and frozen.whole:  # A head is not layered: it goes on training.
-        if not heads:
-            raise UserError(f"A new adapter cannot lie over {under}, which replaces {next(iter(frozen.whole))}.")
-        set_peft_model_state_dict(model, dict(frozen.whole))
+    for target in targets if targets != ["all-linear"] else ():
+        if not _is_adapted(model, target):
+            raise UserError(f"--lora_target_modules {target} matches no layer of {job.base.name} that can be adapted.")
     return model
+
+
+def _is_adapted(model: Any, target: str) -> bool:
+    if any(_matches(name, target) for name in model.targeted_module_names):
+        return True
+    # PEFT renames the layers of fused experts: `up_proj` becomes the parameter `gate_up_proj`.
+    parts = set(target.rpartition(".")[2].split("_"))
+    fused = (set(re.split(r"[._]", name)) for name in model.targeted_parameter_names)
+    return any(parts <= words or parts <= {"w1", "w2", "w3"} for words in fused)

@@ -106,7 +106,7 @@ class RecipeTrainer(LossTrainer):
             return
         path = checkpoints.checkpoint_path(self._folder, step)
         with writing(path), own_tensor_names(self.model):
-            on_first(lambda: checkpoints.remove(path))
+            on_first(lambda: checkpoints.begin(path))
             super()._save_checkpoint(*args, **kwargs)
             progress = {"step": step, "watched": len(self._schedule.watched), "by_age": self._by_age}
             on_first(lambda: checkpoints.seal(path, self._record | progress))

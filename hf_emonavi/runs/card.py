@@ -1,5 +1,6 @@
 """Model cards. They name files without their folders, hold no row of the data, and keep users' names as text."""
 
+from hf_emonavi.runs.records import Record
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,14 +45,14 @@ def render(
     folder: str | Path,
     summary: str,
     sections: Sequence[str],
-    record: dict[str, Any],
+    record: Record,
     *,
     adapter: bool,
     tags: Sequence[str],
     **metadata: Any,
 ) -> str:
     """Fill the template. `record` is the run's, with its history and any labels."""
-    classify = bool(record["labels"])
+    classify = bool(record.labels)
     kind = "SequenceClassification" if classify else "CausalLM"
     if adapter:
         imports = f"from peft import AutoPeftModelFor{kind}\nfrom transformers import AutoTokenizer\n\n"
@@ -71,8 +72,8 @@ def render(
         tags=[*tags, *["lora"] * adapter],
         **metadata,
     )
-    history = "\n".join(f"{number}. {as_text(line)}" for number, line in enumerate(record["history"], 1))
-    parts = [*sections, f"## History\n\n{history}" if len(record["history"]) > 1 else ""]
+    history = "\n".join(f"{number}. {as_text(line)}" for number, line in enumerate(record.history, 1))
+    parts = [*sections, f"## History\n\n{history}" if len(record.history) > 1 else ""]
     return TEMPLATE.read_text(encoding="utf-8").format(
         metadata=data.to_yaml(),
         title=as_text(last_part(folder)),

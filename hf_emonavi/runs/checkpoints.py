@@ -1,5 +1,8 @@
 """Tell whole checkpoints from broken ones. A checkpoint is whole once its marker, written last, lists its files."""
 
+import itertools
+import logging
+from hf_emonavi.runs.records import MARKER, Record
 import re
 import shutil
 from collections.abc import Collection
@@ -9,7 +12,9 @@ from typing import Any
 
 from hf_emonavi.runs.storage import flush, read_record, write_record
 
-MARKER = "emonavi_checkpoint.json"
+UNFINISHED = ".unfinished"  # In a checkpoint while it is written or deleted, so that its remains are known as ours.
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,17 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return int(self.marker["step"])
+
+    @property
+    def record(self) -> Record:
+        return Record.read(self.marker)
+
+    def is_ours(self) -> bool:
+        """Whether a run wrote all that is in it, and nobody has changed that."""
+        present = set(_files(self.path))
+        if not self.marker:
+            return not present or UNFINISHED in present
+        return not self.faults and present <= {*self.marker["files"], MARKER, UNFINISHED}
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -51,27 +67,45 @@ def find_all(folder: Path) -> list[Checkpoint]:
 
 def seal(path: Path, marker: dict[str, Any]) -> None:
     """Declare a checkpoint whole, once all of it is on the disk."""
-    entries = sorted(path.rglob("*"))
-    for entry in (*entries, path.parent):
+    for entry in (*path.rglob("*"), path.parent):
         flush(entry)
-    files = {entry.relative_to(path).as_posix(): entry.stat().st_size for entry in entries if entry.is_file()}
+    files = {name: (path / name).stat().st_size for name in _files(path) if name != UNFINISHED}
     write_record(path / MARKER, {**marker, "files": files})
+    (path / UNFINISHED).unlink(missing_ok=True)
+
+
+def _files(path: Path) -> list[str]:
+    return [entry.relative_to(path).as_posix() for entry in sorted(path.rglob("*")) if entry.is_file()]
+
+
+def begin(path: Path) -> None:
+    """Make an empty checkpoint. What is in its place is deleted if it is ours, and otherwise moved aside."""
+    if path.is_dir() and inspect(path).is_ours():
+        remove(path)
+    elif path.exists():
+        names = (path.with_name(f"{path.name}.kept{number or ''}") for number in itertools.count())
+        aside = path.rename(next(name for name in names if not name.exists()))
+        logger.warning("%s is not as a run wrote it, so it is kept as %s.", path, aside.name)
+    path.mkdir(parents=True)
+    (path / UNFINISHED).touch()
 
 
 def remove(path: Path) -> None:
-    """Delete a checkpoint, if there is one, starting with its marker."""
+    """Delete a checkpoint, in an order that leaves it either whole or known as unfinished."""
+    (path / UNFINISHED).touch()
     (path / MARKER).unlink(missing_ok=True)
-    if path.exists():
-        shutil.rmtree(path)
+    for entry in sorted(path.iterdir(), key=lambda entry: entry.name == UNFINISHED):
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    path.rmdir()
 
 
 def prune(folder: Path, keep: int | None, protected: Collection[Path] = ()) -> None:
-    """Delete the broken checkpoints, and the whole ones beyond `keep`. The latest and the protected always stay."""
+    """Delete our unfinished checkpoints, and whole ones beyond `keep`. The latest and the protected always stay."""
     found = find_all(folder)
     whole = [checkpoint.path for checkpoint in found if not checkpoint.faults]
     needed = [path for path in whole if path == whole[0] or path in protected]
     spare = [path for path in whole if path not in needed]
     kept = whole if not keep or keep < 0 else needed + spare[: max(0, keep - len(needed))]
     for checkpoint in found:
-        if checkpoint.path not in kept:
+        if checkpoint.path not in kept and checkpoint.is_ours():
             remove(checkpoint.path)

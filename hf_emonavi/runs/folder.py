@@ -1,5 +1,6 @@
 """A run's output folder: whose it is, where to continue, and how the result enters it. First process only."""
 
+from dataclasses import replace
 import logging
 import shutil
 from dataclasses import dataclass
@@ -9,35 +10,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_emonavi.errors import UserError
-from hf_emonavi.runs import checkpoints
+from hf_emonavi.runs import checkpoints, ownership
 from hf_emonavi.runs.checkpoints import Checkpoint
-from hf_emonavi.runs.records import differences
-from hf_emonavi.runs.records import LABELS, RECORD, RESULTS
-from hf_emonavi.runs.storage import flush, read_record, write_record
+from hf_emonavi.runs.records import MARKER, RECORD, RESULTS, Identity, Record, own_record
+from hf_emonavi.runs.storage import flush, write_record
 
 logger = logging.getLogger(__name__)
 
-# The names that a run writes, ours or a stock Trainer's. Any other file in the folder is left alone.
-RUN_FILES = (
-    "checkpoint-[0-9]*",
-    "adapter_config.json",
-    "adapter_model.*",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors*",
-    "model-[0-9]*.safetensors",
-    "pytorch_model*.bin*",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "trainer_state.json",
-    "moments.pt",
-    "report.html",
-    LABELS,
-    RESULTS,
-    "README.md",
-    RECORD,
-)
 CHOICES = "Choose another --output_dir, or add --overwrite_output_dir to delete that run."
 
 
@@ -45,8 +24,11 @@ CHOICES = "Choose another --output_dir, or add --overwrite_output_dir to delete 
 class Past:
     """What an earlier command left."""
 
-    record: dict[str, Any] | None = None
+    record: Record | None = None
     checkpoint: Checkpoint | None = None
+
+    def latest(self) -> Record | None:
+        return self.checkpoint.record if self.checkpoint else self.record
 
 
 class RunFolder:
@@ -69,7 +51,7 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release()
 
-    def survey(self, identity: dict[str, Any], named: Path | None, overwrite: bool) -> Past:
+    def survey(self, identity: Identity, named: Path | None, overwrite: bool) -> Past:
         """Find where to continue, changing nothing. Refuses whatever would destroy or mix with another run."""
         past = Past() if overwrite else self._own_past(identity)
         if named is not None:
@@ -82,60 +64,105 @@ class RunFolder:
             past = Past(past.record, chosen)
         return past
 
-    def begin(self, record: dict[str, Any], overwrite: bool) -> None:
-        """Mark the folder as holding an unfinished run."""
-        if overwrite:
-            for checkpoint_dir in self.path.glob(RUN_FILES[0]):
-                (checkpoint_dir / checkpoints.MARKER).unlink(missing_ok=True)
-            for path in self._run_files():
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
-        write_record(self.path / RECORD, {**record, "finished": None})
+    def require_room(self, continuing: bool) -> None:
+        """Refuse now if a file that must not be replaced would spoil the result. A run keeps edits to its settings."""
+        record = own_record(self.path)
+        ours = ownership.untouched(self.path, record)
+        for path in ownership.matching(self.path, ownership.WEIGHTS if continuing else ownership.MODEL_FILES):
+            if path.name not in ours:
+                why = "was changed after a run wrote it" if record and path.name in record.files else "is not from a run"
+                raise UserError(
+                    f"{path} {why}, so it is not replaced, and it would be read as a part of the result. "
+                    "Move it away, or choose another --output_dir."
+                )
 
-    def publish(self, record: dict[str, Any], goal: dict[str, Any]) -> None:
+    def begin(self, record: Record, overwrite: bool) -> None:
+        """Mark the folder as holding an unfinished run."""
+        earlier = own_record(self.path) or Record()
+        if overwrite:
+            for checkpoint in checkpoints.find_all(self.path):
+                if checkpoint.is_ours():
+                    checkpoints.remove(checkpoint.path)
+                elif not checkpoint.faults:  # With the user's files in it. It must not be taken for the new run's.
+                    (checkpoint.path / MARKER).unlink()
+            for name in ownership.untouched(self.path, earlier):
+                (self.path / name).unlink()
+            earlier = Record()
+        ours = ownership.untouched(self.path, earlier) if None in earlier.files.values() else {}
+        files = {name: ours.get(name, digest or "changed") for name, digest in earlier.files.items()}
+        self._write(replace(record, finished=None, files=files, outgoing=earlier.outgoing))
+
+    def publish(self, record: Record, goal: dict[str, Any]) -> None:
         """Move the staged result into place, and only then mark the run as finished."""
-        names = sorted((path.name for path in self.staging.iterdir()), key=lambda name: name == RESULTS)
-        for path in self.staging.rglob("*"):
-            flush(path)
-        for name in names:
-            if (self.path / name).is_dir():
-                shutil.rmtree(self.path / name)
-            (self.staging / name).replace(self.path / name)
-        self.staging.rmdir()
-        write_record(self.path / RECORD, {**record, "finished": goal, "files": names})
+        earlier = own_record(self.path) or Record()
+        ours = ownership.untouched(self.path, earlier)
+        files, moves = {}, {}
+        for name, digest in ownership.digests(self.staging).items():
+            flush(self.staging / name)
+            place = name
+            while (self.path / place).exists() and place not in ours and earlier.files.get(place) != digest:
+                place = ownership.beside(place)
+            files[place] = digest
+            if place in ours or not (self.path / place).exists():  # Or else the user has edited this very content.
+                moves[name] = place
+            if place != name:
+                logger.warning("%s is yours, so the new one is %s.", self.path / name, place)
+        self._write(replace(record, finished=None, files=files, outgoing=ours))
+        for name in ours.keys() - files.keys():
+            (self.path / name).unlink()
+        for name in sorted(moves, key=lambda name: name == RESULTS):
+            (self.path / moves[name]).parent.mkdir(exist_ok=True)
+            (self.staging / name).replace(self.path / moves[name])
+        shutil.rmtree(self.staging)
+        self._write(replace(record, finished=goal, files=files))
+
+    def holds_result(self) -> bool:
+        record = own_record(self.path) or Record()
+        return bool(record.files) and not record.outgoing and all((self.path / name).exists() for name in record.files)
+
+    def keep_result(self, goal: dict[str, Any]) -> None:
+        """Drop the staged result, and mark the run as finished with the one that it had."""
+        shutil.rmtree(self.staging)
+        self._write(replace(own_record(self.path) or Record(), finished=goal))
 
     def claim(self, overwrite: bool) -> None:
         """Make an empty staging folder for a result that continues nothing."""
         if not overwrite:
             self._require_no_run()
+        self.require_room(continuing=False)
         self.staging.mkdir()
 
+    def _write(self, record: Record) -> None:
+        write_record(self.path / RECORD, record.stored())
+
     def _require_no_run(self) -> None:
+        if (self.path / RECORD).exists():
+            raise UserError(f"{self.path} already holds a run. {CHOICES}")
         if files := self._run_files():
-            raise UserError(f"{self.path} already holds {files[0].name}, which would be replaced. {CHOICES}")
+            raise UserError(
+                f"{self.path} already holds {files[0].name}, which no run wrote. Choose another --output_dir."
+            )
 
     def _run_files(self) -> list[Path]:
-        return list(dict.fromkeys(path for pattern in RUN_FILES for path in sorted(self.path.glob(pattern))))
+        return ownership.matching(self.path, ownership.RUN_FILES)
 
-    def _own_past(self, identity: dict[str, Any]) -> Past:
-        record = read_record(self.path / RECORD)
+    def _own_past(self, identity: Identity) -> Past:
+        record = own_record(self.path)
         found = checkpoints.find_all(self.path)
         latest = next((checkpoint for checkpoint in found if not checkpoint.faults), None)
-        owner = record or (latest and latest.marker)
+        owner = record or (latest and latest.record)
         if not owner:
             self._require_no_run()
             return Past()
-        if record and not record["finished"] and self._run_files() == [self.path / RECORD]:
+        if record and not record.finished and self._run_files() == [self.path / RECORD]:
             return Past()  # That run saved nothing, so a corrected command may take its place.
-        if changes := differences(owner["identity"], identity):
+        if changes := owner.identity.changes(identity):
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. {CHOICES}")
         for broken in found[: found.index(latest)] if latest else found:
             logger.warning("Skipping %s, which is not whole: %s.", broken.path, ", ".join(broken.faults))
         return Past(record, latest)
 
-    def _named(self, path: Path, identity: dict[str, Any], overwrite: bool) -> Checkpoint:
+    def _named(self, path: Path, identity: Identity, overwrite: bool) -> Checkpoint:
         if not path.is_dir():
             raise UserError(f"--resume_from_checkpoint {path}: no such folder.")
         if overwrite and self.path.resolve() in path.resolve().parents:
@@ -143,6 +170,6 @@ class RunFolder:
         checkpoint = checkpoints.inspect(path)
         if checkpoint.faults:
             raise UserError(f"{path} is not a whole checkpoint: {', '.join(checkpoint.faults)}.")
-        if changes := differences(checkpoint.marker["identity"], identity):
+        if changes := checkpoint.record.identity.changes(identity):
             raise UserError(f"{path} belongs to another run: {'; '.join(changes)}.")
         return checkpoint

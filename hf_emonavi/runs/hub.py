@@ -1,24 +1,84 @@
-"""Upload a finished run for `--push_to_hub`."""
+"""`--push_to_hub`: upload a result, with no local path and nothing of the user's data."""
 
+import json
 import logging
-from pathlib import Path
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from huggingface_hub import HfApi
 
-from hf_emonavi.runs.records import MOMENTS, record_of
+from hf_emonavi.errors import UserError
+from hf_emonavi.runs.records import MOMENTS, REPORT, record_of
 
 logger = logging.getLogger(__name__)
 
+PRIVATE = ("trainer_state.json", MOMENTS, REPORT)  # The first has local paths, and the last held-out rows.
 
-def upload(folder: Path, given: dict[str, Any]) -> None:
-    """Send the result only: no checkpoint, no file of the user's, and no trainer state, which holds local paths."""
-    files = [name for name in record_of(folder)["files"] if name not in ("trainer_state.json", MOMENTS)]
-    api = HfApi(token=given.get("hub_token"))
+
+@dataclass(frozen=True)
+class Destination:
+    api: HfApi
+    repo_id: str
+    revision: str | None
+
+
+def connect(folder: Path, given: dict[str, Any]) -> Destination:
+    """Create the repository and the branch before the work, so that a bad name or token costs nothing."""
+    api, revision = HfApi(token=given.get("hub_token")), given.get("hub_revision")
     name = given.get("hub_model_id") or folder.absolute().name
-    repo = api.create_repo(name, private=given.get("hub_private_repo"), exist_ok=True)
-    patterns = [f"{name}/*" if (folder / name).is_dir() else name for name in files]
-    api.upload_folder(
-        repo_id=repo.repo_id, folder_path=folder, allow_patterns=patterns, revision=given.get("hub_revision")
-    )
-    logger.info("Uploaded to %s.", repo.repo_id)
+    try:
+        repo_id = api.create_repo(name, private=given.get("hub_private_repo"), exist_ok=True).repo_id
+        if revision:
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+    except Exception as error:  # The Hub's client raises its HTTP library's errors, which share no base with its own.
+        raise UserError(f"Cannot push to {name!r} on the Hub: {error}") from None
+    return Destination(api, repo_id, revision)
+
+
+def upload(folder: Path, to: Destination) -> None:
+    """Send the result only: no checkpoint, and no other file of the user's. An edited card is sent as it is now."""
+    names = sorted({name.replace(".new.", ".") for name in record_of(folder).files}.difference(PRIVATE))
+    with tempfile.TemporaryDirectory(prefix=".upload", dir=folder) as temporary:
+        for name in names:
+            _stage(folder / name, Path(temporary, name))
+        try:
+            to.api.upload_folder(repo_id=to.repo_id, folder_path=temporary, allow_patterns=names, revision=to.revision)
+        except Exception as error:
+            raise UserError(f"The result is in {folder}, but could not be uploaded: {error}") from None
+    logger.info("Uploaded to %s.", to.repo_id)
+
+
+def _stage(source: Path, copy: Path) -> None:
+    copy.parent.mkdir(exist_ok=True)
+    if source.name.endswith("config.json"):
+        settings = json.loads(source.read_bytes())
+        if _is_path(settings.get("base_model_name_or_path")):
+            logger.warning("The base is a local folder, so the uploaded adapter names none. Publish that too, or fold.")
+        copy.write_text(json.dumps(_without_paths(settings), indent=2) + "\n", encoding="utf-8")
+    elif source.is_dir():
+        shutil.copytree(source, copy)
+    else:
+        try:
+            copy.hardlink_to(source)
+        except OSError:  # A file system with no links.
+            shutil.copyfile(source, copy)
+
+
+def _is_path(value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    return PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute() or value.startswith((".", "~"))
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Libraries note where they found a model or a file under keys such as `_name_or_path` and `vocab_file`."""
+
+    def cleaned(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _without_paths(value)
+        return None if key.endswith(("path", "_file", "_dir")) and _is_path(value) else value
+
+    return {key: cleaned(key, value) for key, value in settings.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_emonavi.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def flush(path: Path) -> None:

@@ -27,6 +27,10 @@ def noise(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "noise.jsonl", tiny.noise(40))
 
 
+def words(value):
+    return [str(word) for word in (value if isinstance(value, list) else [value])]
+
+
 class Recipes:
     """Runs a recipe in this process, by default on the tiny Llama and the counting rows, and keeps its messages."""
 
@@ -39,7 +43,7 @@ class Recipes:
         flags["output_dir"] = self.root / out
         return [
             recipe,
-            *(word for key, value in flags.items() if value is not None for word in (f"--{key}", str(value))),
+            *(word for key, value in flags.items() if value is not None for word in (f"--{key}", *words(value))),
         ]
 
     def status(self, *args, **flags):

@@ -135,10 +135,12 @@ def test_classifiers_merge_with_their_heads_and_names(recipes, tmp_path, flags):
 
 
 def test_a_merge_overwrites_nothing_unasked(recipes, llama, tmp_path):
-    one, other = foreign(llama, tmp_path / "a"), foreign(llama, tmp_path / "b", 1)
+    one, other = foreign(llama, tmp_path / "a"), tmp_path / "b"
+    recipes.other("merge", foreign(llama, tmp_path / "c", 1), "--output_dir", other)
     before = tiny.snapshot(tmp_path)
     recipes.other("merge", one, "--output_dir", other, status=1)
     recipes.other("merge", one, "--output_dir", one, "--overwrite_output_dir", status=1)
+    recipes.other("merge", one, "--output_dir", tmp_path / "c", "--overwrite_output_dir", status=1)
     assert tiny.snapshot(tmp_path) == before
     recipes.other("merge", one, "--output_dir", other, "--overwrite_output_dir")
     torch.testing.assert_close(updates(llama, other), updates(llama, one))

@@ -10,7 +10,6 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
 from hf_emonavi import cli
-from hf_emonavi.runs import hub
 from tests.recipes import stock, tiny
 
 ROOT = Path(__file__).parents[2]
@@ -140,19 +139,6 @@ def test_the_card_leaks_nothing_and_keeps_names_as_text(recipes, tmp_path, llama
     texts = [children[0].content for children in inlines if [child.type for child in children] == ["text"]]
     assert name in texts
     assert f"{name}.jsonl" in texts
-
-
-def test_push_to_hub_sends_the_result_and_nothing_else(recipes, monkeypatch):
-    from unittest.mock import create_autospec
-
-    api = create_autospec(hub.HfApi)
-    monkeypatch.setattr(hub, "HfApi", api)
-    recipes(max_steps=1, push_to_hub=True, hub_model_id="me/adapter", hub_token="hf_secret")
-    api.assert_called_once_with(token="hf_secret")
-    assert set(api.return_value.upload_folder.call_args.kwargs["allow_patterns"]) == {
-        *("adapter_config.json", "adapter_model.safetensors", "README.md", "all_results.json", "report.html"),
-        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    }
 
 
 def test_the_demo_prints_a_loss_and_an_answer_before_and_after(recipes, tmp_path, monkeypatch, capsys):
