@@ -125,6 +125,7 @@ def _tokens_to_train(model: Any, job: Job, options: LoraOptions) -> dict[str, li
     tokens = stopping.untrained_tokens(model, job.base.tokenizer, job.corpus.train, eos) if job.is_chat() else []
     if not set(job.stop_ids()).intersection(tokens):  # Only then, as some servers cannot load such an adapter.
         return None
+    tokens = sorted({*tokens, *eos[:1]})  # The EOS follows the end of turn, and may be a blank padding row.
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = [embedding] if head.weight is embedding.weight else [embedding, head]
     names = [name for name, module in model.named_modules() if module in (embedding, head)]
@@ -132,7 +133,7 @@ def _tokens_to_train(model: Any, job: Job, options: LoraOptions) -> dict[str, li
     if any(_matches(name, target) for name in names for target in asked):
         return None
     shown = ", ".join(job.base.tokenizer.convert_ids_to_tokens(tokens))
-    logger.info("The base has never learned %s, so the adapter also trains their embeddings.", shown)
+    logger.info("The base has never learned its end of turn, so the adapter also trains the embeddings of %s.", shown)
     return {name: tokens for name, module in model.named_modules() if module in ends}
 
 

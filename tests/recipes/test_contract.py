@@ -107,7 +107,7 @@ def test_an_end_of_turn_with_spare_twins_is_learned_and_survives_every_command(r
     (tmp_path / "stages.yaml").write_text("stages: [{name: a, max_steps: 50}, {name: b, max_steps: 1}]")
     flags = {"model_name_or_path": base, "train_file": one_answer, "eval_file": one_answer, **tiny.BOLD}
     run = recipes("layered", config=tmp_path / "stages.yaml", eval_on_start=True, **flags)
-    assert "<end>, so the adapter also trains their embeddings" in recipes.messages
+    assert "also trains the embeddings of <eos>, <end>" in recipes.messages
     ids = tiny.make_tokenizer()("<start>user\nsay owl<end>\n<start>assistant\nred cat", return_tensors="pt")[
         "input_ids"
     ]
