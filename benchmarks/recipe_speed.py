@@ -1,149 +1,149 @@
-"""Supervised tokens per second and peak memory of the LoRA recipe, technique by technique, beside TRL's SFTTrainer.
+"""Tokens per second, start-up time and peak memory of the recipes at their defaults, beside TRL's SFTTrainer.
 
     python -m benchmarks.recipe_speed --data FOLDER
 
-FOLDER holds GSM8K's train.jsonl and test.jsonl. Each line of the table runs in its own process, on the same rows in
-fp32, with LoRA of rank 16 on all linear layers, 8 rows per step and no gradient checkpointing. With OMP_NUM_THREADS=1
-on a CPU it counts processor time, so that other work on the machine matters little.
+FOLDER holds gsm8k/, e2e/ and oasst/ as their authors publish them. Each contender runs in its own process, on the same
+rows and tokens, with LoRA of rank 16 on all linear layers and 8 rows per step. The processes take turns step by step, so
+that other work on the machine slows all alike. With OMP_NUM_THREADS=1 on a CPU, the clock is processor time.
 """
 
 import argparse
-import contextlib
+import csv
 import json
 import multiprocessing
+import random
 import resource
-import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, DefaultFlowCallback
-
-from hf_emonavi import cli
-from hf_emonavi.recipes import loss_trainer
-from hf_emonavi.tasks import chunks, losses
-
-BATCH = 8
-HELD_OUT_ROWS = 16
-TRL = {
-    "TRL at its defaults": {},
-    "TRL with padding_free": {"padding_free": True, "max_length": None},
-    "TRL with rows grouped by length": {"train_sampling_strategy": "group_by_length"},
+BATCH, WARM_UP = 8, 2
+OURS = "The recipe at its defaults"
+TRL: dict[str, dict[str, Any]] = {
+    "TRL at its defaults": {"gradient_checkpointing": True},
+    "TRL, no checkpointing": {},
+    "TRL, rows grouped by length": {"train_sampling_strategy": "group_by_length"},
+    "TRL, padding_free": {"padding_free": True, "max_length": None},
 }
-OURS = [
-    "The recipe, with no technique",
-    "+ logits for supervised tokens only",
-    "+ logits in chunks",
-    "+ rows of like length together",
-]
+Pair = tuple[str, str]
 
 
-def run_trl(model: str, rows: list[dict[str, str]], folder: str, settings: dict[str, Any]) -> None:
+def pairs(folder: Path, name: str) -> Iterator[Pair]:
+    """Short rows (E2E), middling ones (GSM8K), or a mix of short and long (the first exchanges of OASST)."""
+    if name == "e2e":
+        with (folder / "e2e/train.csv").open(encoding="utf-8") as file:
+            yield from ((row["mr"], row["ref"]) for row in csv.DictReader(file))
+        return
+    path = folder / ("gsm8k/train.jsonl" if name == "gsm8k" else "oasst/en_100_tree.jsonl")
+    for row in map(json.loads, path.read_bytes().splitlines()):
+        if name == "gsm8k":
+            yield row["question"], row["answer"]
+        else:
+            yield from ((row["prompt"]["text"], reply["text"]) for reply in row["prompt"]["replies"])
+
+
+def run_trl(model: str, rows: list[Pair], folder: str, full: bool, settings: dict[str, Any]) -> None:
+    import torch
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    shared = {"bf16": False, "gradient_checkpointing": False, "per_device_train_batch_size": BATCH}
-    made = SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
-        SFTConfig(folder, num_train_epochs=1, save_strategy="no", **shared, **settings),
-        train_dataset=Dataset.from_list(
-            [{"prompt": row["question"] + "\n", "completion": row["answer"]} for row in rows]
-        ),
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
-    )
-    made.train()
-    made.save_model(f"{folder}/run")
-
-
-def run_ours(model: str, rows: list[dict[str, str]], folder: str, techniques: int) -> None:
-    if techniques < 1:
-        losses.Scorer.sparing = lambda *_: contextlib.nullcontext()
-    if techniques < 2:
-        chunks.has_plain_logits = lambda *_: False
-    if techniques < 3:
-        loss_trainer.SMALLEST_SPLIT_MODEL = float("inf")
-    for name, part in (("train", rows), ("held", rows[:1])):
-        Path(folder, f"{name}.json").write_text(json.dumps(part), encoding="utf-8")
-    flags = [
-        "--model_name_or_path",
+    shared = {"bf16": True, "gradient_checkpointing": False, "per_device_train_batch_size": BATCH}
+    shared |= {"use_cpu": not torch.cuda.is_available(), "disable_tqdm": True, "logging_steps": 1000}
+    shared |= {"model_init_kwargs": {"dtype": "float32" if full else "bfloat16"}}
+    SFTTrainer(
         model,
-        "--output_dir",
-        f"{folder}/run",
-        "--num_train_epochs",
-        "1",
-        "--bf16",
-        "false",
-    ]
-    if cli.main(["lora", *flags, "--train_file", f"{folder}/train.json", "--eval_file", f"{folder}/held.json"]):
-        raise SystemExit(1)
+        SFTConfig(folder, num_train_epochs=1, save_strategy="no", **shared | settings),
+        train_dataset=Dataset.from_list([{"prompt": f"{prompt}\n", "completion": reply} for prompt, reply in rows]),
+        peft_config=None
+        if full
+        else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+    ).train()
 
 
-@torch.no_grad()
-def held_out_loss(model: str, folder: str, rows: list[dict[str, str]]) -> float:
-    """Of the saved adapter, on the answers and their closing token."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), folder)
-    total = count = 0
-    for row in rows:
-        prompt, answer = tokenizer([row["question"] + "\n", row["answer"] + tokenizer.eos_token])["input_ids"]
-        labels = torch.tensor([[-100] * len(prompt) + answer])
-        total += len(answer) * trained(torch.tensor([prompt + answer]), labels=labels).loss.item()
-        count += len(answer)
-    return total / count
+def run_ours(model: str, rows: list[Pair], folder: str, full: bool) -> None:
+    from hf_emonavi import cli
+
+    for name, part in (("train", rows), ("held", rows[:1])):
+        records = [{"prompt": prompt, "response": reply} for prompt, reply in part]
+        Path(folder, f"{name}.json").write_text(json.dumps(records), encoding="utf-8")
+    flags = f"--num_train_epochs 1 --eval_strategy no --disable_tqdm true --output_dir {folder}/run".split()
+    flags += ["--train_file", f"{folder}/train.json", "--eval_file", f"{folder}/held.json"]
+    cli.main(["full" if full else "lora", "--model_name_or_path", model, *flags])
 
 
-def measure(name: str, model: str, rows: list[dict[str, str]], held_out: list[dict[str, str]]) -> tuple[float, ...]:
-    """Seconds per step, the peak memory in GB, and the held-out loss."""
-    ends: list[float] = []
-    clock = time.process_time if torch.get_num_threads() == 1 and not torch.cuda.is_available() else time.perf_counter
-    stock = DefaultFlowCallback.on_step_end
+def contend(name: str, model: str, rows: list[Pair], full: bool, pipe: Connection) -> None:
+    """Report the time before the first step, and of each step, with the peak memory; and wait for the next turn."""
+    import torch
+    from transformers import DefaultFlowCallback
 
-    def on_step_end(*args: Any, **kwargs: Any) -> Any:
-        if torch.cuda.is_available():
+    on_gpu = torch.cuda.is_available()
+    clock = time.process_time if torch.get_num_threads() == 1 and not on_gpu else time.perf_counter
+    start = [0.0 if clock is time.process_time else clock()]
+
+    def report(*_: Any, **__: Any) -> None:
+        if on_gpu:
             torch.cuda.synchronize()
-        ends.append(clock())
-        return stock(*args, **kwargs)
-
-    DefaultFlowCallback.on_train_begin = lambda *_, **__: ends.append(clock())
-    DefaultFlowCallback.on_step_end = on_step_end
-    with tempfile.TemporaryDirectory() as folder:
-        if name in TRL:
-            run_trl(model, rows, folder, TRL[name])
-        else:
-            run_ours(model, rows, folder, OURS.index(name))
         resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-        return (ends[-1] - ends[0]) / (len(ends) - 1), peak / 1e9, held_out_loss(model, f"{folder}/run", held_out)
+        pipe.send((clock() - start[0], torch.cuda.max_memory_allocated() if on_gpu else resident))
+        if not pipe.recv():
+            raise SystemExit
+        start[0] = clock()
+
+    DefaultFlowCallback.on_train_begin = DefaultFlowCallback.on_step_end = report
+    with tempfile.TemporaryDirectory() as folder:
+        if name == OURS:
+            run_ours(model, rows, folder, full)
+        else:
+            run_trl(model, rows, folder, full, TRL[name])
+
+
+def race(names: list[str], model: str, rows: list[Pair], full: bool) -> dict[str, list[tuple[float, float]]]:
+    context = multiprocessing.get_context("spawn")
+    pipes, processes, reports = {}, [], {}
+    for name in names:
+        pipes[name], theirs = context.Pipe()
+        processes.append(context.Process(target=contend, args=(name, model, rows, full, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+        reports[name] = [pipes[name].recv()]
+    for _ in range(len(rows) // BATCH):
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            reports[name].append(pipe.recv())
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(False)
+        process.join()
+    return reports
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--sets", nargs="+", choices=["e2e", "gsm8k", "oasst"], default=["e2e", "gsm8k", "oasst"])
+    parser.add_argument("--trl", nargs="*", choices=list(TRL), default=list(TRL))
+    parser.add_argument("--steps", type=int, default=30, help=f"timed steps, after {WARM_UP} more")
+    parser.add_argument("--full", action="store_true", help="train all weights")
     args = parser.parse_args()
-    rows, held_out = (
-        [json.loads(line) for line in (args.data / name).read_bytes().splitlines()[:count]]
-        for name, count in (("train.jsonl", BATCH * args.steps), ("test.jsonl", HELD_OUT_ROWS))
-    )
-    answers = AutoTokenizer.from_pretrained(args.model)([row["answer"] for row in rows], add_special_tokens=False)
-    per_step = sum(len(ids) + 1 for ids in answers["input_ids"]) / args.steps
+    from transformers import AutoTokenizer
 
-    results = {}
-    for name in (*TRL, *OURS):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = process.submit(measure, name, args.model, rows, held_out).result()
-        print(name, results[name], file=sys.stderr)
-    baseline = results[next(iter(TRL))][0]
-    print(
-        "| | Supervised tokens per second | Over TRL's defaults | Peak memory | Held-out loss |\n|---|---|---|---|---|"
-    )
-    for name, (seconds, peak, loss) in results.items():
-        print(f"| {name} | {per_step / seconds:.0f} | {baseline / seconds:.2f} | {peak:.1f} GB | {loss:.4f} |")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    lines = ["| Rows | | Tokens per second | Ours over it | Start-up | Peak memory |", "|---|---|---|---|---|---|"]
+    for data in args.sets:
+        sizes = {pair: len(tokenizer("\n".join(pair))["input_ids"]) + 1 for pair in pairs(args.data, data)}
+        rows = random.Random(0).sample([pair for pair in sizes if sizes[pair] <= 1024], BATCH * (args.steps + WARM_UP))
+        per_step = BATCH * sum(map(sizes.get, rows)) / len(rows)
+        reports = race([OURS, *args.trl], args.model, rows, args.full)
+        # Rows grouped by length begin with the longest, so leaving out the first steps favours that contender.
+        seconds = {name: sum(spent for spent, _ in each[1 + WARM_UP :]) / args.steps for name, each in reports.items()}
+        for name, each in reports.items():
+            speed = f"{per_step / seconds[name]:.0f} | {seconds[name] / seconds[OURS]:.2f}"
+            lines.append(f"| {data} | {name} | {speed} | {each[0][0]:.1f} s | {each[-1][1] / 1e9:.1f} GB |")
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def _text_records(
     if kind == ".md":
         yield str(path), {"text": Document(file.read(MAX_DOCUMENT_CHARS + 1))}
         return
-    if kind == ".json" and not _has_an_object_per_line(file):
+    if kind in (".json", ".jsonl", ".ndjson") and _is_one_value(file, kind):
         yield from _json_records(path, file, is_header, note)
         return
     lines = _lines(path, file)
@@ -116,10 +116,13 @@ def _record(where: str, value: Any) -> Record:
     return where, value
 
 
-def _has_an_object_per_line(file: TextIO) -> bool:
+def _is_one_value(file: TextIO, kind: str) -> bool:
+    """Whether the file is not JSON Lines. People give either suffix to either."""
     first, _, rest = file.read(MAX_ROW_CHARS + 2).lstrip().partition("\n")
     file.seek(0)
-    return not first or (first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{"))
+    if kind != ".json" or not first:
+        return first.startswith("[")
+    return not (first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{"))
 
 
 def _json_records(path: Path, file: TextIO, is_header: HeaderTest, note: Note) -> Iterator[Record]:

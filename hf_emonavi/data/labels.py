@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +17,9 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 
 def label_key(label: str) -> str:
     """The same for all spellings of a label: `Spam` and `spam`, or `1` and `1.0`."""
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", " ".join(label.casefold().split()))
+    key = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    whole = re.fullmatch(r"-?\d{1,15}\.\d*(e[-+]?\d\d?)?", key) and float(key).is_integer()
+    return str(int(float(key))) if whole else key
 
 
 def classes(counts: Mapping[str, int], source: str) -> list[str]:

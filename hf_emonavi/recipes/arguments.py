@@ -8,6 +8,7 @@ import torch
 from transformers import TrainingArguments
 
 from hf_emonavi.errors import UserError, require_at_least
+from hf_emonavi.recipes.hardware import chose_precision, gpu_has_bf16
 from hf_emonavi.recipes.options import CHANGED_DEFAULTS, default_output_dir
 from hf_emonavi.trainer import is_emonavi, mark_as_set, resolve
 
@@ -37,11 +38,13 @@ def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
     values = {key: value for key, value in values.items() if key not in (*SCHEDULED, *UPLOAD)}
     if "per_device_train_batch_size" in given:
         values.setdefault("per_device_eval_batch_size", given["per_device_train_batch_size"])
+    # With buffers broadcast in a forward pass, processes could not make different numbers of passes.
+    values.setdefault("ddp_broadcast_buffers", False)
     if not torch.accelerator.is_available():
         values.setdefault("dataloader_pin_memory", False)
         # Without use_cpu, the processes of a CPU launch would each train alone.
         values.setdefault("use_cpu", not sharding_requested(given))
-    if _wants_bf16(values):
+    if not chose_precision(given) and not values.get("use_cpu") and gpu_has_bf16():
         values["bf16"] = True
     try:
         args = TrainingArguments(**values)
@@ -82,12 +85,3 @@ def sharding_requested(given: dict[str, Any]) -> bool:
 def launched_with(engine: str) -> bool:
     """Whether `accelerate launch` asks for "fsdp" or "deepspeed"."""
     return os.environ.get(f"ACCELERATE_USE_{engine.upper()}", "").lower() == "true"
-
-
-def _wants_bf16(values: dict[str, Any]) -> bool:
-    """Mixed precision is chosen only where it is native and needs no loss scaling, and if the user chose none."""
-    # `accelerate launch` sets "no" when nobody asked, so that is not a choice. A DeepSpeed file states its own.
-    chosen = {"bf16", "fp16", "deepspeed"} & values.keys() or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-    if chosen or values.get("use_cpu") or not torch.cuda.is_available():
-        return False
-    return torch.cuda.is_bf16_supported(including_emulation=False)

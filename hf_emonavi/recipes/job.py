@@ -15,6 +15,7 @@ from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, stopping, vision
 from hf_emonavi.models.base import BaseModel, commit_of, locate
 from hf_emonavi.recipes.arguments import build_arguments, sharding_requested
+from hf_emonavi.recipes.hardware import settle_precision
 from hf_emonavi.recipes.options import LORA_DEFAULTS, LoraOptions, Options, split
 from hf_emonavi.runs.records import record_of
 from hf_emonavi.tasks.registry import choose
@@ -101,6 +102,7 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
         )
         task = _choose_task(train, base, options.adapter, stage)
         task.check(base.config, base.tokenizer, base.origin)
+        settle_precision(args, given, base.config, options.dtype)
         blocks.choose(options.blocks, base.block_count())
         corpus = task.corpus(options, train, held_out, base.tokenizer, base.max_length(), stage.chat)
     folder = Path(args.output_dir).resolve()

@@ -1,57 +1,246 @@
-"""The part of the recipes' Trainer that makes batches and computes their token-weighted loss."""
+"""The part of the recipes' Trainer that takes a batch through the model, in as many passes as fit."""
 
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from accelerate import Accelerator
+from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
+from torch import Tensor
 from transformers import Trainer
 
-from hf_emonavi.data.batches import Collator, split_batch
+from hf_emonavi.data.batches import Collator, Example, gather_rows
+from hf_emonavi.data.tokens import IGNORED, column
+from hf_emonavi.errors import UserError
+from hf_emonavi.recipes import memory
 from hf_emonavi.recipes.job import Job
-from hf_emonavi.tasks import chunks, losses
+from hf_emonavi.tasks import losses
+from hf_emonavi.tasks.packing import send
+from hf_emonavi.tasks.passes import Passes
 
-# On a CPU, a pass through the model has a fixed cost of about this many tokens: reading the weights, and Python.
-CPU_PASS_TOKENS = 64
-# A model with fewer weights spends its time in Python, however many tokens are padding.
-SMALLEST_SPLIT_MODEL = 10_000_000
+logger = logging.getLogger(__name__)
 
 
 class LossTrainer(Trainer):
+    """A step's loss is the mean over all its labels, however its rows are shared among processes and passes."""
+
     def __init__(self, *, model: Any, job: Job, eval_dataset: Dataset) -> None:
         args = job.args
+        if args.fp16 and job.options.dtype == "auto":  # The loss scaler refuses gradients in fp16, such as a head's.
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight.data = weight.data.float()
+        if args.ddp_find_unused_parameters is None and _uses_every_weight(model):
+            args.ddp_find_unused_parameters = False
         super().__init__(
             model=model,
             args=args,
             train_dataset=job.corpus.train,
             eval_dataset=eval_dataset,
             processing_class=job.base.tokenizer,
-            data_collator=Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels)),
+            data_collator=gather_rows,
             compute_metrics=losses.mean_scores,
         )
-        self._loss_shifts_labels = False  # Trainer is to count every label: a row's first token never has one.
-        head: Any = None if args.torch_compile or job.corpus.labels else model.get_output_embeddings()
-        # Those engines gather the output layer, and reduce its gradient, around one call of it.
-        chunkable = hasattr(head, "out_features") and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        with self.accelerator.autocast():
-            in_chunks = chunkable and chunks.has_plain_logits(model, head)
-        self._scorer = losses.Scorer(head, in_chunks, args.label_smoothing_factor)
-        self.compute_loss_func = self._scorer.share_of_step
-        alone_on_cpu = args.device.type == "cpu" and args.world_size == 1 and not self.is_deepspeed_enabled
-        self._splits = alone_on_cpu and not args.torch_compile and model.num_parameters() >= SMALLEST_SPLIT_MODEL
+        self._signature_columns = ["input_ids", "labels"]
+        self._job, self._classify = job, bool(job.corpus.labels)
+        collator = Collator(job.base.pad_token_id(), self._classify)
+        self._passes = Passes(model, collator, args.device, plain=args.torch_compile)
+        self._longest = int(max(column(part, "length").max() for part in (job.corpus.train, job.corpus.held_out)))
+        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        # These communicate in every pass, so all processes must make the same number.
+        self._in_lockstep = self._sharded or bool(getattr(args, "ddp_static_graph", None) and args.world_size > 1)
+        self._fit: memory.Plan | None = None
+        self._counted: list[Example] = []  # The rows of this step whose loss the optimizer has been given.
+        if args.mixed_precision != "no":
+            for layer in model.modules():
+                if hasattr(layer, "cast_input_dtype_enabled"):  # PEFT would copy each input to fp32, and autocast back.
+                    layer.cast_input_dtype_enabled = False
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        """Accumulate over rows of like length, where that spares more padding than the further passes cost."""
-        step = super().training_step
-        parts = split_batch(inputs, CPU_PASS_TOKENS) if self._splits else [inputs]
-        return torch.stack([step(model, part, num_items_in_batch) for part in parts]).sum()
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
+        """Trainer asks this once, at the start of each step."""
+        self._counted = []
+        if not batch_samples:
+            return None
+        count = torch.stack([(batch["labels"] != IGNORED).sum() for batch in batch_samples]).sum().to(device)
+        return self.accelerator.reduce(count, "sum") if self.args.world_size > 1 else count
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with self._scorer.sparing(inputs["labels"]):
-            return super().compute_loss(model, inputs, *args, **kwargs)
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        self._settle(model)
+        if not model.training:
+            model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        waiting: list[Example] = list(inputs["rows"].examples)
+        parts: list[Tensor] = []
+        again: list[Example] = []
+        while True:
+            try:
+                for rows in self._plan(again):
+                    self._learn(model, rows, num_items_in_batch, last=False, parts=None)
+                groups = self._plan(waiting)
+                for rows in groups:
+                    self._learn(model, rows, num_items_in_batch, last=rows is groups[-1], parts=parts)
+                return torch.stack(parts).sum()
+            except torch.OutOfMemoryError:
+                pass  # Its traceback holds the activations until this clause ends.
+            self._use_less()
+            # A backward pass that broke off has left part of its gradient, so the step's gradient is taken anew.
+            model.zero_grad()
+            again, counted = list(self._counted), set(map(id, self._counted))
+            waiting = [example for example in waiting if id(example) not in counted]
+
+    def _learn(self, model: Any, rows: list[Example], labels: Tensor, last: bool, parts: list[Tensor] | None) -> None:
+        """Add one pass's gradient, and its loss to `parts` unless it has been counted before."""
+        made, smoothing = self._passes.build(rows), self.args.label_smoothing_factor
+        with self._syncing(model, last), self._passes.running(made, smoothing):
+            with self.compute_loss_context_manager():
+                outputs = model(**made.inputs)
+            total = self._passes.scorer.losses(outputs.logits, made.targets, smoothing)[0]
+            if getattr(outputs, "aux_loss", None) is not None:
+                total = total + len(made.targets.ids) * _balancing_weight(self.model) * outputs.aux_loss
+            del outputs
+            loss = total * self.args.world_size / labels  # The engines average over processes.
+            if parts is None:
+                Accelerator.backward(self.accelerator, loss)  # Not the instance's, which reports the loss.
+                return
+            parts.append(loss.detach())
+            self._counted += rows
+            try:
+                self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
+            except torch.OutOfMemoryError:
+                if last and self.args.world_size > 1 and self.accelerator.sync_gradients:
+                    raise self._no_room("while the processes were exchanging gradients") from None
+                raise
+
+    def _syncing(self, model: Any, last: bool) -> contextlib.ExitStack:
+        """Only a batch's last pass may exchange gradients under DDP, or take DeepSpeed's step."""
+        stack, state = contextlib.ExitStack(), self.accelerator.gradient_state
+        if not last and self.is_deepspeed_enabled:
+            stack.callback(state._set_sync_gradients, state.sync_gradients)
+            state._set_sync_gradients(False)
+        elif not last and not self._in_lockstep:
+            stack.enter_context(self.accelerator.no_sync(model))
+        return stack
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Any, ...]:
-        """Sums and counts by row. Trainer's mean of batch means would depend on the batch size."""
-        inputs = self._prepare_inputs(inputs)
-        labels = inputs.pop("labels")
-        with torch.no_grad(), self.compute_loss_context_manager(), self._scorer.sparing(labels):
-            return None, *self._scorer.row_scores(model(**inputs).logits, labels)
+        """For each row its summed loss, with a hit or a miss for a classifier, and its number of labels.
+
+        Trainer's mean of batch means would depend on the batch size.
+        """
+        self._settle(model)
+        examples = inputs["rows"].examples
+        while True:
+            try:
+                scores = {}
+                for rows in self._plan(examples):
+                    scores |= dict(zip(map(id, rows), self._score(model, rows), strict=True))
+                counts = send(list(map(_label_count, examples)), self.args.device)
+                return None, torch.stack([scores[id(example)] for example in examples]), counts
+            except torch.OutOfMemoryError:
+                pass
+            self._use_less()
+
+    @torch.no_grad()
+    def _score(self, model: Any, rows: list[Example]) -> Tensor:
+        made = self._passes.build(rows)
+        with self._passes.running(made), self.compute_loss_context_manager():
+            logits = model(**made.inputs).logits
+        each = self._passes.scorer.losses(logits, made.targets)[1]
+        if self._classify:
+            return torch.stack([each, (logits.argmax(-1) == made.targets.ids).float()], 1)
+        return torch.stack([part.sum() for part in each.split(list(map(_label_count, rows)))])[:, None]
+
+    def _plan(self, examples: Sequence[Example]) -> list[list[Example]]:
+        assert self._fit is not None
+        if not examples:
+            return []
+        count = math.ceil(len(examples) / max(1, self._fit.tokens // self._longest)) if self._in_lockstep else None
+        return [[examples[row] for row in rows] for rows in self._passes.plan(examples, self._fit.tokens, count)]
+
+    def _settle(self, model: Any) -> None:
+        """Before the first pass, when the engine has placed the weights: find what the model allows, and what fits."""
+        if self._fit is not None:
+            return
+        args, options = self.args, self._job.options
+        half = args.mixed_precision != "no" or self.model.dtype != torch.float32
+        with self.accelerator.autocast():
+            flash = half and options.attn_implementation is None
+            self._passes.try_out(model if self._sharded else self.model, flash, self._sharded)
+        trained = sum(
+            weight.numel() * weight.element_size() for weight in self.model.parameters() if weight.requires_grad
+        )
+        # DeepSpeed has allocated its state by now. Others do so at their first step.
+        state = 0 if self.is_deepspeed_enabled else memory.COPIES * trained / (args.world_size if self._sharded else 1)
+        free = memory.free_bytes(args.device) - state
+        if args.world_size > 1:
+            free = float(self.accelerator.gather(torch.tensor([free], device=args.device)).min())
+        chunked = self._classify or self._passes.finish is not None
+        fit = memory.choose(
+            self.model.config, free, args.device, 2 if half else 4, self._longest, chunked, self._checkpointing_choice()
+        )
+        self._use(memory.Plan(options.tokens_per_pass or fit.tokens, fit.checkpointing))
+        way = "packed" if self._passes.attention else "grouped by length"
+        extra = ", with gradient checkpointing" if fit.checkpointing else ""
+        logger.info("Rows are %s, up to %s tokens a pass%s.", way, f"{options.tokens_per_pass or fit.tokens:,}", extra)
+
+    def _checkpointing_choice(self) -> bool | None:
+        """None if it is ours to make."""
+        if "gradient_checkpointing" in self._job.given or self.args.gradient_checkpointing:
+            return bool(self.args.gradient_checkpointing)
+        return None if self.model.supports_gradient_checkpointing else False
+
+    def _use(self, fit: memory.Plan) -> None:
+        self._fit = fit
+        if fit.checkpointing and not self.model.is_gradient_checkpointing:
+            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+    def _use_less(self) -> None:
+        """After running out of memory: halve the passes down to one row, and then recompute activations."""
+        assert self._fit is not None
+        if self._in_lockstep:
+            raise self._no_room("in a pass that all processes make together")
+        tokens = min(self._fit.tokens, self._longest * self.args.per_device_train_batch_size) // 2
+        may_checkpoint = not self._fit.checkpointing and self._checkpointing_choice() is None
+        if may_checkpoint and tokens < self._longest:
+            self._use(memory.Plan(max(1, tokens), True))
+        elif tokens:
+            self._use(memory.Plan(tokens, self._fit.checkpointing))
+        else:
+            raise self._no_room("even with one row at a time")
+        clear_device_cache(garbage_collection=True)
+        extra = " and gradient checkpointing" if self._fit.checkpointing else ""
+        logger.warning("Out of memory. Going on with %s tokens a pass%s.", f"{self._fit.tokens:,}", extra)
+
+    def _no_room(self, when: str) -> UserError:
+        assert self._fit is not None
+        less = f"--tokens_per_pass {self._fit.tokens // 2}, " if self._fit.tokens > self._longest else ""
+        less += "" if self._fit.checkpointing else "--gradient_checkpointing, "
+        return UserError(
+            f"Out of memory {when}. The longest row has {self._longest:,} tokens. Try {less}a lower --max_length, "
+            "--load_in_4bit for LoRA, or more GPUs."
+        )
+
+
+def _uses_every_weight(model: Any) -> bool:
+    """Whether DDP may skip its search for unused weights. A vision tower or an idle expert gets no gradient."""
+    config = model.config
+    return (
+        not config.sub_configs
+        and config.is_encoder_decoder is False
+        and not any(
+            "expert" in name or "pooler" in name for name, weight in model.named_parameters() if weight.requires_grad
+        )
+    )
+
+
+def _balancing_weight(model: Any) -> float:
+    """What a mixture of experts multiplies its extra loss by."""
+    owners, names = (model, model.config.get_text_config()), ("router_aux_loss_coef", "aux_loss_coef")
+    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
+
+
+def _label_count(example: Example) -> int:
+    return len(example["labels"]) - example["labels"].count(IGNORED)

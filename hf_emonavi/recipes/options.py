@@ -14,6 +14,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from hf_emonavi.data.options import DataOptions, option
 from hf_emonavi.errors import UserError, require_at_least
+from hf_emonavi.recipes.hardware import HardwareOptions
 
 CHANGED_DEFAULTS = {"optim": "emonavi", "logging_steps": 10, "save_steps": 100, "save_total_limit": 2}
 LORA_DEFAULTS: dict[str, Any] = {
@@ -36,7 +37,7 @@ HELP = {
 
 
 @dataclass
-class Options(DataOptions):
+class Options(HardwareOptions, DataOptions):
     """What all recipes take besides `TrainingArguments`."""
 
     _argument_group_name = "model and data"
@@ -46,7 +47,7 @@ class Options(DataOptions):
     adapter: str | None = option(None, "The folder of a LoRA adapter to go on from. `full` folds it into the model.")
     blocks: str = option("all", "The blocks to train: 'all', 'top N', or a range from 0 such as '2-5'.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
-        "auto", "The type of the model's weights. auto is float32, or bfloat16 for LoRA's frozen base under --bf16."
+        "auto", "The type of the model's weights. auto is float32, or for LoRA's frozen base the type computed in."
     )
     trust_remote_code: bool = option(False, "Run the code that a model brings with it.")
     overwrite_output_dir: bool = option(False, "Delete the run in --output_dir and start afresh.")
@@ -55,6 +56,7 @@ class Options(DataOptions):
         if not self.model_name_or_path and not self.adapter:
             raise UserError("Name the model with --model_name_or_path.")
         super().__post_init__()
+        require_at_least(1, tokens_per_pass=self.tokens_per_pass)
 
 
 @dataclass

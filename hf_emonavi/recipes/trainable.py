@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
+from hf_emonavi.recipes.hardware import weights_dtype
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
 
@@ -24,10 +25,9 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     """With a `checkpoint`, the model has the tensors that were saved there."""
     options, base = job.options, job.base
     lora = options if isinstance(options, LoraOptions) else None
-    dtype = options.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if lora and job.args.mixed_precision == "bf16" else "float32"
+    dtype = weights_dtype(options.dtype, lora is not None, job.args.mixed_precision)
     extra = _four_bits(job, dtype) if lora and lora.load_in_4bit else {}
+    extra["attn_implementation"] = options.attn_implementation
     model, heads = base.load(job.task, _is_whole(job, checkpoint), dtype=getattr(torch, dtype), **extra)
     stopping.settle_generation(model, job.stop_ids())
     others = vision.other_parts(model)

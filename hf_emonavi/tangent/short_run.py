@@ -71,10 +71,10 @@ class ShortRun:
         # The fused kernels of attention carry no tangent.
         plain = sdpa_kernel(SDPBackend.MATH)
         scorer = losses.Scorer(self.model.get_output_embeddings())
-        with plain, scorer.sparing(labels):
+        targets = losses.Targets.of(labels.cpu(), labels.device)
+        with plain, scorer.sparing(targets):
             logits = torch.func.functional_call(self.model, named, kwargs=batch).logits
-        sums, counts = scorer.row_scores(logits, labels)
-        return sums[:, 0].sum(), int(counts.sum())
+        return scorer.losses(logits, targets)[0], len(targets.ids)
 
     def loss_of(self, weights: Weights, step: int) -> Tensor:
         epoch, number = divmod(step, self.epoch_steps)

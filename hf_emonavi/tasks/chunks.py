@@ -1,57 +1,77 @@
 """A language model's loss, a few tokens at a time, so that the logits of a whole batch never exist."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-MOST_LOGITS = {"cpu": 2**24, "cuda": 2**27}  # in one chunk
+MOST_LOGITS = {"cpu": 2**24, "cuda": 2**26}  # in one chunk
 
 
-def has_plain_logits(model: Any, head: nn.Module) -> bool:
-    """Whether the model returns its output layer's numbers as they are. Gemma 2 caps them, and Cohere scales them."""
+@dataclass(frozen=True)
+class Finish:
+    """What a model does to its output layer's numbers: Cohere and Granite scale them, and Gemma caps them."""
+
+    classes: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def tokens_per_chunk(self, device: torch.device) -> int:
+        return max(1, MOST_LOGITS.get(device.type, MOST_LOGITS["cpu"]) // self.classes)
+
+
+def find_finish(logits_of_trial: Callable[[], Tensor], head: nn.Module, config: Any) -> Finish | None:
+    """Put known numbers in place of the output layer's, and see whether the configuration explains what comes out."""
     sent: list[Tensor] = []
 
     def replace(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         sent.append(torch.linspace(-50, 50, output.numel()).to(output).view_as(output))
         return sent[-1].clone()
 
-    ones = torch.ones((1, 2), dtype=torch.long, device=model.device)
-    training = {module: module.training for module in model.modules()}
-    with torch.no_grad(), head.register_forward_hook(replace):
-        logits = model.eval()(input_ids=ones, attention_mask=ones).logits
-    for module, mode in training.items():
-        module.training = mode
-    return len(sent) == 1 and torch.equal(logits.float(), sent[0].float())
+    with head.register_forward_hook(replace):
+        logits = logits_of_trial().float()
+    if len(sent) != 1 or sent[0].shape != logits.shape:
+        return None
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    classes = logits.shape[-1]
+    known = (Finish(classes), Finish(classes, scale, getattr(config, "final_logit_softcapping", None)))
+    rounding = 2 * torch.finfo(sent[0].dtype).eps
+    return next((finish for finish in known if torch.allclose(finish(sent[0]).float(), logits, rounding, 0)), None)
 
 
-def tokens_per_chunk(head: Any, device: torch.device) -> int:
-    return max(1, MOST_LOGITS.get(device.type, MOST_LOGITS["cpu"]) // int(head.out_features))
+def token_losses(
+    forward: Callable[[Tensor], Tensor], head: nn.Module, finish: Finish, hidden: Tensor, ids: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """A zero to stand in for the logits, which has the gradient of the summed loss once finished; and each loss.
 
-
-def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """The sum of the losses, which can be differentiated, and each of them, which cannot.
-
-    Each chunk's gradient is taken at once, so unlike checkpointing this computes no logit twice.
+    The zero leaves through the model's output, where DDP, FSDP and ZeRO start their backward pass. Each chunk's
+    gradient is taken at once, so unlike checkpointing this computes no logit twice.
     """
     weights = [weight for weight in head.parameters() if weight.requires_grad]
     wanted = torch.is_grad_enabled() and (hidden.requires_grad or bool(weights))
-    size, losses, by_hidden = tokens_per_chunk(head, hidden.device), [], []
+    size, losses, by_hidden = finish.tokens_per_chunk(hidden.device), [], []
     by_weights: list[Tensor] = []
-    for part, target in zip(hidden.detach().split(size), targets.split(size), strict=True):
-        logits = head.forward(part.requires_grad_(wanted))
+    for part, target in zip(hidden.detach().split(size), ids.split(size), strict=True):
+        logits = finish(forward(part.requires_grad_(wanted)))
         loss = functional.cross_entropy(logits.float(), target, reduction="none", label_smoothing=smoothing)
         del logits
         if wanted:
-            of_part, *of_weights = torch.autograd.grad(loss.sum(), [part, *weights])
+            of_part, *of_weights = torch.autograd.grad(loss.sum(), [part, *weights], materialize_grads=True)
             by_hidden.append(of_part)
             by_weights = list(map(Tensor.add_, by_weights, of_weights)) if by_weights else of_weights
         losses.append(loss.detach())
     each = torch.cat(losses)
-    if not wanted:
-        return each.sum(), each
-    return _Differentiated.apply(each.sum(), [torch.cat(by_hidden), *by_weights], hidden, *weights), each
+    zero = each.new_zeros((1, 1, 1))
+    if wanted:
+        zero = _Differentiated.apply(zero, [torch.cat(by_hidden), *by_weights], hidden, *weights) / finish.scale
+    return zero, each
 
 
 class _Differentiated(torch.autograd.Function):
@@ -64,4 +84,4 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * outer[0] for gradient in ctx.saved_tensors)
+        return None, None, *(gradient * outer[0].reshape(()) for gradient in ctx.saved_tensors)

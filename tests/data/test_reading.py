@@ -53,6 +53,7 @@ FORMATS = {
     "a.jsonl": lambda cells: "".join(json.dumps(row) + "\n" for row in objects(cells)),
     "a.json": lambda cells: json.dumps(objects(cells), indent=1, ensure_ascii=False),
     "lines.json": lambda cells: "".join(json.dumps(row) + "\n" for row in objects(cells)),
+    "list.jsonl": lambda cells: json.dumps(objects(cells), indent=1),
     "key.json": lambda cells: json.dumps({"version": 2, "data": objects(cells)}),
     "indented.json": lambda cells: json.dumps({"tags": [{"a": 1}], "data": objects(cells)}, indent=1),
     "excel.txt": lambda cells: table(cells, "\t"),

@@ -90,7 +90,12 @@ def test_rows_without_tools_keep_the_digest_that_released_runs_recorded(tmp_path
 
 
 def test_spellings_of_a_label_are_one_class_and_a_trained_head_keeps_its_numbers(tmp_path):
-    assert classes({"Spam": 1, "spam": 2, "1.0": 3, "1": 1, "10": 1, "007": 1}, "a") == ["spam", "1", "10", "007"]
+    assert classes({"Spam": 1, "spam": 2, "1.0": 3, "1": 1, "1.00E+01": 1, "１": 1, "10": 1, "007": 1}, "a") == [
+        "spam",
+        "1",
+        "10",
+        "007",
+    ]
     labels = keep_numbering(["negative", "positive"], ["POSITIVE", "NEGATIVE"])
     path = write(tmp_path, {"a.csv": "text,label\nred,positive\ncat,Negative\n"}) / "a.csv"
     corpus = build_corpus(*read_sources(DataOptions(train_file=path, eval_file=path)), tiny.make_tokenizer(), 8, labels)
