@@ -3,7 +3,7 @@
     python -m benchmarks.recipe_speed --data FOLDER
 
 FOLDER holds gsm8k/, e2e/ and oasst/ as their authors publish them. Each contender runs in its own process, on the same
-rows and tokens, with LoRA of rank 16 on all linear layers and 8 rows per step. The processes take turns step by step, so
+rows and tokens, with LoRA of rank 16 on all linear layers and 8 rows a step. The processes take turns at each step, so
 that other work on the machine slows all alike. With OMP_NUM_THREADS=1 on a CPU, the clock is processor time.
 """
 

@@ -19,6 +19,7 @@ from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import memory
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.tasks import losses
+from hf_emonavi.tasks.fused_lora import streamline_adapters
 from hf_emonavi.tasks.packing import send
 from hf_emonavi.tasks.passes import Passes
 
@@ -54,10 +55,7 @@ class LossTrainer(Trainer):
         self._in_lockstep = self._sharded or bool(getattr(args, "ddp_static_graph", None) and args.world_size > 1)
         self._fit: memory.Plan | None = None
         self._counted: list[Example] = []  # The rows of this step whose loss the optimizer has been given.
-        if args.mixed_precision != "no":
-            for layer in model.modules():
-                if hasattr(layer, "cast_input_dtype_enabled"):  # PEFT would copy each input to fp32, and autocast back.
-                    layer.cast_input_dtype_enabled = False
+        streamline_adapters(model, args.mixed_precision != "no", fuse=not (self._sharded or args.torch_compile))
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
         """Trainer asks this once, at the start of each step."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, DefaultFlowCallback, LlamaForCausalLM
 
 from hf_emonavi.data import batches
@@ -16,6 +17,7 @@ from hf_emonavi.data.tokens import IGNORED
 from hf_emonavi.recipes import memory
 from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.tasks import chunks, packing, passes
+from hf_emonavi.tasks.fused_lora import streamline_adapters
 from tests.recipes import stock, tiny
 from tests.recipes.test_training import history
 
@@ -132,16 +134,29 @@ def test_no_more_logits_than_a_chunk_exist_at_once_and_the_run_is_the_same(recip
     flags = {**flags, "eval_file": rows, "max_steps": 3, "logging_steps": 1}
     whole = recipes("lora", "whole", attn_implementation="eager", **flags)
     assert "Rows are grouped by length" in recipes.messages
-    sizes, cross_entropy = [], torch.nn.functional.cross_entropy
+    sizes, stock_loss = [], chunks._cross_entropy
     monkeypatch.setitem(chunks.MOST_LOGITS, "cpu", 2000)
-    monkeypatch.setattr(
-        torch.nn.functional, "cross_entropy", lambda x, *a, **k: sizes.append(x.numel()) or cross_entropy(x, *a, **k)
-    )
+    monkeypatch.setattr(chunks, "CACHED_LOGITS", 700)
+    monkeypatch.setattr(chunks, "_cross_entropy", lambda x, *rest: sizes.append(x.numel()) or stock_loss(x, *rest))
     chunked = recipes("lora", "chunked", **flags)
     assert "Rows are packed" in recipes.messages
     assert 1000 < max(sizes) <= 2000
     for key in ("loss", "grad_norm", "eval_loss"):
         assert history(chunked, key) == pytest.approx(history(whole, key), rel=1e-2 if "bf16" in flags else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "no rotary positions"])
+def test_a_fused_adapter_computes_what_pefts_does(name):
+    results = []
+    for fuse in (False, True):
+        config = LoraConfig(target_modules="all-linear", lora_alpha=20, lora_dropout=0.1, init_lora_weights=False)
+        model = get_peft_model(make_model(name), config).train()
+        streamline_adapters(model, autocast=False, fuse=fuse)
+        ids = torch.arange(1, 13).view(2, 6)
+        model(ids, labels=ids).loss.backward()
+        with model.disable_adapter():
+            results.append([model(ids).logits, *(weight.grad for weight in model.parameters() if weight.requires_grad)])
+    torch.testing.assert_close(*results)
 
 
 def planner(name="llama"):
