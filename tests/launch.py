@@ -23,7 +23,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-CONFIGS = Path(__file__).parents[1] / "recipes" / "accelerate"
+CONFIGS = Path(__file__).parents[1] / "hf_emonavi" / "launch_files"
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
 _ZERO = pytest.mark.skipif(not HAS_DEEPSPEED, reason="the deepspeed extra is not installed")
 SHARDED = ["fsdp2", *(pytest.param(name, marks=_ZERO) for name in ("zero1", "zero2", "zero3"))]

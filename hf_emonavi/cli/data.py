@@ -86,12 +86,14 @@ def _print_sequences(parts: Sequence[Part], options: DataOptions, model: str, re
     # These take seconds to import.
     from hf_emonavi.data.sources import load_source
     from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
-    from hf_emonavi.models.base import BaseModel
+    from hf_emonavi.models.base import LONGEST_CHAT, BaseModel
     from hf_emonavi.tasks.chat import settle_template
 
     source = load_source(parts, options.columns(), options.separator)
     labels = source.labels()
     base = BaseModel(model, revision, bool(labels), max_length=options.max_length)
+    if source.kind() == "chat":
+        base.default_length = LONGEST_CHAT
     settle_template(options, source, base.tokenizer, chat=False)
     encoder = Encoder(base.tokenizer, base.max_length(), labels, options.last_turn_only)
     examples = tokenize(source.rows, encoder, source.name)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hf_emonavi.cli.launch import launch
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.recipes.options import parse
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 def run(recipe: str, argv: Sequence[str]) -> int:
     """Run `lora` or `full` with these flags, and return the exit status."""
     values = parse(recipe, argv)
+    if (status := launch(recipe, argv, values)) is not None:
+        return status
     return exit_status(lambda request: execute(prepare(recipe, values, Stage()), request), values)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,3 +105,23 @@ def group_by_length(lengths: Sequence[int], pass_cost: float, budget: float = ma
         groups.append(sorted(order[best[end][1] : end]))
         end = best[end][1]
     return groups
+
+
+class EvenBatches:
+    """A batch sampler whose batches, `processes` at a time, trade rows so that no process waits long for another."""
+
+    def __init__(self, batches: Any, lengths: Any, processes: int) -> None:
+        self._batches, self._lengths, self._processes = batches, lengths, processes
+        self.sampler, self.batch_size, self.drop_last = batches.sampler, batches.batch_size, batches.drop_last
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = iter(self._batches)
+        while together := list(itertools.islice(batches, self._processes)):
+            rows = list(itertools.chain(*together))
+            if len(rows) == self._processes * self.batch_size:
+                groups = deal(self._lengths[rows].tolist(), self._processes, self.batch_size)
+                together = [[rows[at] for at in group] for group in groups]
+            yield from together

@@ -36,7 +36,9 @@ class DataOptions:
     label_column: str | None = option(None, "The column of class names, to train a classifier.")
     shard: str | None = option(None, "'I/N' trains on the I-th of N parts of the data, from 1, for a later merge.")
     separator: str | None = option(None, "A table's separator, one character or 'tab', if the header hides it.")
-    max_length: int | None = option(None, "The most tokens in an example: 1024, or the model's limit if lower.")
+    max_length: int | None = option(
+        None, "The most tokens in an example: 8192 in a chat, else 1024, or the model's limit."
+    )
     chat_template: str | None = option(None, "In place of the model's: a Jinja file, or a model that has a template.")
     last_turn_only: bool = option(False, "Train only the replies to each chat's last user message.")
 

@@ -27,6 +27,7 @@ from hf_emonavi.models import vision
 from hf_emonavi.tasks.task import Task
 
 DEFAULT_MAX_LENGTH = 1024
+LONGEST_CHAT = 8192
 AT_REVISION = " at revision "
 
 
@@ -99,6 +100,7 @@ class BaseModel:
         self.name = str(weights.absolute()) if weights else self.origin
         self.revision = None if weights else revision
         self.is_local = os.path.isdir(self.name)
+        self.default_length = DEFAULT_MAX_LENGTH
         self._max_length, self._trust = max_length, {"trust_remote_code": trust_remote_code}
         if self.is_local and not Path(self.name, CONFIG_NAME).is_file():
             raise UserError(f"{self.name} has no {CONFIG_NAME}. If it is an adapter, give it as --adapter.")
@@ -157,7 +159,7 @@ class BaseModel:
         if limit - 2 == self.tokenizer.model_max_length:  # RoBERTa's first two positions are not for tokens.
             limit -= 2
         if self._max_length is None:
-            return min(DEFAULT_MAX_LENGTH, limit) if limit > 0 else DEFAULT_MAX_LENGTH
+            return min(self.default_length, limit) if limit > 0 else self.default_length
         if 0 < limit < self._max_length:
             raise UserError(f"--max_length {self._max_length} is above the model's limit of {limit} tokens.")
         return self._max_length

@@ -56,7 +56,7 @@ def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
     if args.world_size != int(os.environ.get("WORLD_SIZE", args.world_size)):
         raise UserError("The launched processes did not form a group. On a CPU, only DDP with --use_cpu forms one.")
     if args.n_gpu > 1:
-        logger.info("Using one of %d GPUs. Start with `accelerate launch` to use them all.", args.n_gpu)
+        logger.info("Using one of %d GPUs. The emonavi command and `accelerate launch` use them all.", args.n_gpu)
         args._n_gpu = 1  # Trainer would fall back on nn.DataParallel.
     if args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:
         # Without this, ZeRO-3 saves shards only, and no model that Transformers can load.

@@ -1,9 +1,9 @@
-"""The flags that fit a run to the hardware, none of which changes what is learned, and the precision to use."""
+"""The flags that fit a run to the hardware, and the precision to use."""
 
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import TrainingArguments
@@ -21,6 +21,10 @@ OVERFLOW_IN_FP16 = ("gemma", "t5", "mt5", "umt5")
 class HardwareOptions:
     attn_implementation: str | None = option(None, "As in Transformers: sdpa, flash_attention_2, eager and so on.")
     tokens_per_pass: int | None = option(None, "The most tokens in a forward pass. (default: as many as fit)")
+    num_processes: int | None = option(None, "How many processes train. (default: one for each visible GPU)")
+    engine: Literal["ddp", "fsdp2", "zero1", "zero2", "zero3"] | None = option(
+        None, "How they share the work. (default: ddp if the model fits one GPU, and else fsdp2)"
+    )
 
 
 def chose_precision(given: dict[str, Any]) -> bool:

@@ -13,11 +13,11 @@ from hf_emonavi.data.corpus import Corpus, read_sources
 from hf_emonavi.data.sources import Source
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, stopping, vision
-from hf_emonavi.models.base import BaseModel, commit_of, locate
+from hf_emonavi.models.base import LONGEST_CHAT, BaseModel, commit_of, locate
 from hf_emonavi.recipes.arguments import build_arguments, sharding_requested
 from hf_emonavi.recipes.hardware import settle_precision
 from hf_emonavi.recipes.options import LORA_DEFAULTS, LoraOptions, Options, split
-from hf_emonavi.runs.records import record_of
+from hf_emonavi.runs.records import own_record, record_of
 from hf_emonavi.tasks.registry import choose
 from hf_emonavi.tasks.task import Task
 
@@ -103,6 +103,10 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
         task = _choose_task(train, base, options.adapter, stage)
         task.check(base.config, base.tokenizer, base.origin)
         settle_precision(args, given, base.config, options.dtype)
+        if options.max_length is None and train.kind() == "chat":
+            # A chat that is cut loses its last replies. A run that exists keeps the limit that it began with.
+            begun = None if options.overwrite_output_dir else own_record(Path(args.output_dir))
+            base.default_length = (begun and begun.identity.flags.get("--max_length")) or LONGEST_CHAT
         blocks.choose(options.blocks, base.block_count())
         corpus = task.corpus(options, train, held_out, base.tokenizer, base.max_length(), stage.chat)
     folder = Path(args.output_dir).resolve()

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor
+from torch.utils.data import BatchSampler
 from transformers import Trainer
 
-from hf_emonavi.data.batches import Collator, Example, gather_rows
+from hf_emonavi.data.batches import Collator, EvenBatches, Example, gather_rows
 from hf_emonavi.data.tokens import IGNORED, column
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import memory
@@ -56,6 +58,18 @@ class LossTrainer(Trainer):
         self._fit: memory.Plan | None = None
         self._counted: list[Example] = []  # The rows of this step whose loss the optimizer has been given.
         streamline_adapters(model, args.mixed_precision != "no", fuse=not (self._sharded or args.torch_compile))
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        shard = loader.batch_sampler
+        if (
+            isinstance(shard, BatchSamplerShard)
+            and type(shard.batch_sampler) is BatchSampler
+            and not shard.split_batches
+        ):
+            lengths = column(self._job.corpus.train, "length")
+            shard.batch_sampler = EvenBatches(shard.batch_sampler, lengths, shard.num_processes)
+        return loader
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
         """Trainer asks this once, at the start of each step."""

@@ -1,4 +1,4 @@
-"""Estimate what a run needs of a device's memory, and choose what makes it fit."""
+"""Estimate the memory of a pass through the model, and choose the passes that fit."""
 
 import math
 import os
@@ -7,7 +7,6 @@ from typing import Any
 
 import psutil
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from hf_emonavi.tasks.chunks import MOST_LOGITS
 
@@ -15,7 +14,6 @@ GB = 1e9
 USABLE = 0.9  # The rest of the free memory is for fragments and the libraries' workspaces.
 COPIES = 4  # A trained weight has a gradient, two moments and an average.
 LOGIT_BYTES = 14  # A logit in half precision, then in fp32, its log-probability and its gradient.
-FOUR_BITS = 0.5625  # Bytes per weight, with an fp32 scale for every 64.
 MOST_TOKENS = {"cpu": 4096}  # Larger passes are no faster there.
 EFFICIENT_TOKENS = 1024  # A smaller pass leaves a GPU idle for longer than checkpointing takes.
 
@@ -50,6 +48,10 @@ def token_bytes(config: Any, element: int, longest: int, checkpointing: bool, ch
     return kept + (0 if chunked else LOGIT_BYTES * _size(config, "vocab_size"))
 
 
+def chunk_bytes(device: torch.device) -> float:
+    return LOGIT_BYTES * MOST_LOGITS.get(device.type, MOST_LOGITS["cpu"])
+
+
 def choose(
     config: Any,
     free: float,
@@ -60,7 +62,7 @@ def choose(
     checkpointing: bool | None,
 ) -> Plan:
     """Several passes cost nothing, and checkpointing a third more work, so it is chosen only for want of room."""
-    room = USABLE * free - LOGIT_BYTES * MOST_LOGITS.get(device.type, MOST_LOGITS["cpu"])
+    room = USABLE * free - chunk_bytes(device)
     if checkpointing is None:
         wanted = longest if device.type == "cpu" else max(longest, EFFICIENT_TOKENS)
         checkpointing = room < wanted * token_bytes(config, element, longest, False, chunked)
@@ -69,29 +71,6 @@ def choose(
     )
     # A power of two, so that a resumed run with a little more or less memory still adds in the same order.
     return Plan(2 ** int(math.log2(max(1, tokens))), checkpointing)
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Counts of a model's numbers."""
-
-    total: int
-    linear: int  # Those that 4 bits would shrink.
-    per_rank: int  # Those of an adapter of rank 1 on all linear layers.
-
-    @classmethod
-    def of(cls, model: Any) -> "Weights":
-        """`model` may be on the meta device."""
-        head = model.get_output_embeddings()
-        layers = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-        total = sum(weight.numel() for weight in model.parameters())
-        return cls(total, sum(weight.numel() for weight in layers), sum(sum(weight.shape) for weight in layers))
-
-    def bytes(self, element: int, lora_rank: int | None, four_bits: bool = False, trained_share: float = 1) -> float:
-        """What the weights, gradients and optimizer state take."""
-        stored = self.total * element - (self.linear * (element - FOUR_BITS) if four_bits else 0)
-        trained = self.total * COPIES * element if lora_rank is None else lora_rank * self.per_rank * (1 + COPIES) * 4
-        return stored + trained_share * trained
 
 
 def _size(config: Any, *names: str) -> int:

@@ -14,6 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
+from hf_emonavi.recipes import fit
+from hf_emonavi.recipes.arguments import sharding_requested
 from hf_emonavi.recipes.hardware import weights_dtype
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
@@ -25,6 +27,7 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     """With a `checkpoint`, the model has the tensors that were saved there."""
     options, base = job.options, job.base
     lora = options if isinstance(options, LoraOptions) else None
+    _check_room(job, lora)
     dtype = weights_dtype(options.dtype, lora is not None, job.args.mixed_precision)
     extra = _four_bits(job, dtype) if lora and lora.load_in_4bit else {}
     extra["attn_implementation"] = options.attn_implementation
@@ -48,6 +51,15 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     if not any(param.requires_grad for param in model.parameters()):
         raise UserError(f"There is no weight to train in --blocks {options.blocks}.")
     return model
+
+
+def _check_room(job: Job, lora: LoraOptions | None) -> None:
+    args, count = job.args, job.base.block_count()
+    if args.deepspeed_plugin is None:  # It may keep the optimizer's state elsewhere.
+        share = 1 if job.options.blocks == "all" else len(blocks.choose(job.options.blocks, count)) / count / 2
+        rank, four_bits = (lora.lora_r, lora.load_in_4bit) if lora else (None, False)
+        need = fit.Need(job.skeleton(), job.options.dtype, args.mixed_precision, rank, four_bits, share)
+        fit.require_fit(need, job.base.origin, args.device, args.world_size if sharding_requested(job.given) else 1)
 
 
 def _is_whole(job: Job, checkpoint: Path | None) -> bool:

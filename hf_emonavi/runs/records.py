@@ -82,6 +82,8 @@ class Record:
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     kept = ("chat", "base", "origin", "labels", "stages", "history", "engine", "batch", "finished")
     identity = stored["identity"]
+    if str(stored.get("engine")).startswith("FSDP on"):
+        stored = stored | {"engine": "FSDP"}
     return {key: stored[key] for key in kept if stored.get(key) is not None} | {
         "identity": {name: identity.get(phrase) for phrase, name in _PHRASES.items()}
         | {"flags": {key: value for key, value in identity.items() if key not in _PHRASES}},
