@@ -1,18 +1,13 @@
 """Model cards. They name files without their folders, hold no row of the data, and keep users' names as text."""
 
-from hf_emonavi.runs.records import Record
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import EvalResult, ModelCardData
-from transformers import TrainingArguments
+from huggingface_hub import ModelCardData
 
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.options import LoraOptions
-from hf_emonavi.recipes.schedule import rows_per_step
-from hf_emonavi.trainer import is_emonavi
+from hf_emonavi.runs.records import Record
 
 TEMPLATE = Path(__file__).parents[1] / "model_cards" / "template.md"
 
@@ -85,5 +80,3 @@ def render(
 
 def pipeline_tag(classify: bool) -> str:
     return "text-classification" if classify else "text-generation"
-
-

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from hf_emonavi.runs.records import MARKER, Record
 import re
 import shutil
 from collections.abc import Collection
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_emonavi.runs.records import MARKER, Record
 from hf_emonavi.runs.storage import flush, read_record, write_record
 
 UNFINISHED = ".unfinished"  # In a checkpoint while it is written or deleted, so that its remains are known as ours.

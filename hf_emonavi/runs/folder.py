@@ -1,9 +1,8 @@
 """A run's output folder: whose it is, where to continue, and how the result enters it. First process only."""
 
-from dataclasses import replace
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,9 @@ class RunFolder:
         ours = ownership.untouched(self.path, record)
         for path in ownership.matching(self.path, ownership.WEIGHTS if continuing else ownership.MODEL_FILES):
             if path.name not in ours:
-                why = "was changed after a run wrote it" if record and path.name in record.files else "is not from a run"
+                why = (
+                    "was changed after a run wrote it" if record and path.name in record.files else "is not from a run"
+                )
                 raise UserError(
                     f"{path} {why}, so it is not replaced, and it would be read as a part of the result. "
                     "Move it away, or choose another --output_dir."

@@ -1,6 +1,5 @@
 """`report.html` and `emonavi report`: one page, with nothing to fetch, that plots a run or compares several."""
 
-import argparse
 import html
 import io
 import json
@@ -12,7 +11,7 @@ from typing import Any
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints
-from hf_emonavi.runs.records import RESULTS, last_stage, record_of
+from hf_emonavi.runs.records import RESULTS
 
 FILE = "report.html"
 STATE = "trainer_state.json"
@@ -145,5 +144,3 @@ def write(runs: Sequence[Run], path: Path) -> None:
             rows.append(f'<tr><td><span style="color: {colour}">■</span>&nbsp;{row}')
     title = html.escape(", ".join(run.name for run in runs))
     path.write_text(PAGE.format(title=title, rows="\n".join(rows), plot=_plot(logs, colours)), encoding="utf-8")
-
-
