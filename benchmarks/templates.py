@@ -72,7 +72,7 @@ def tokenizer_for(template: str) -> PreTrainedTokenizerFast:
 
 
 def as_row(record: dict[str, Any]) -> Row:
-    return next(to_rows([("row 1", record)], Columns(), "the chat", Omissions(print)))[1]
+    return next(to_rows([("row 1", record)], Columns(), "the chat", Omissions(lambda note: None)))[1]
 
 
 def outcomes(template: str) -> Iterator[str]:

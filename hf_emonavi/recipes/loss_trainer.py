@@ -27,6 +27,8 @@ from hf_emonavi.tasks.passes import Passes
 
 logger = logging.getLogger(__name__)
 
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # Transformers has renamed it.
+
 
 class LossTrainer(Trainer):
     """A step's loss is the mean over all its labels, however its rows are shared among processes and passes."""
@@ -200,14 +202,17 @@ class LossTrainer(Trainer):
 
     def _checkpointing_choice(self) -> bool | None:
         """None if it is ours to make."""
-        if "gradient_checkpointing" in self._job.given or self.args.gradient_checkpointing:
-            return bool(self.args.gradient_checkpointing)
+        if asked := [self._job.given[name] for name in CHECKPOINTING if name in self._job.given]:
+            return bool(asked[0])
+        if getattr(getattr(self.accelerator.state, "fsdp_plugin", None), "activation_checkpointing", False):
+            return True
         return None if self.model.supports_gradient_checkpointing else False
 
     def _use(self, fit: memory.Plan) -> None:
         self._fit = fit
-        if fit.checkpointing and not self.model.is_gradient_checkpointing:
-            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if fit.checkpointing and self._checkpointing_choice() is None and not self.model.is_gradient_checkpointing:
+            name = next(f"{name}_enable" for name in CHECKPOINTING if hasattr(self.model, f"{name}_enable"))
+            getattr(self.model, name)({"use_reentrant": False})
 
     def _use_less(self) -> None:
         """After running out of memory: halve the passes down to one row, and then recompute activations."""

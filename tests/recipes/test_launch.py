@@ -94,7 +94,8 @@ def test_processes_get_like_work_from_the_same_rows():
 
 def same_weights(one, other):
     ours, theirs = (load_file(next(run.glob("*.safetensors"))) for run in (one, other))
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    # FSDP saves a tied tensor under both its names.
+    torch.testing.assert_close({name: ours[name] for name in theirs}, theirs, atol=1e-4, rtol=0)
 
 
 @pytest.fixture
