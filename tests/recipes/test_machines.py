@@ -16,7 +16,10 @@ from tests.recipes import tiny
 from tests.recipes.test_launch import same_weights
 from tests.recipes.test_resume import steps_kept
 
-pytestmark = pytest.mark.processes
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif("EMONAVI_TEST_MACHINES" not in os.environ, reason="set EMONAVI_TEST_MACHINES=1; needs root"),
+]
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")  # They exist only inside the namespaces.
 
