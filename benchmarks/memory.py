@@ -14,13 +14,14 @@ import tempfile
 
 import torch
 
-from benchmarks.step import FULL
+from benchmarks.shapes import shapes_of
 from hf_emonavi import EmoNavi
 
+FULL = list(shapes_of("135M")[1].values())
 CASES = {
     "EmoNavi, bf16": (torch.bfloat16, {}),
     "EmoNavi, fp32": (torch.float32, {}),
-    "EmoNavi, fp32, `average=False`": (torch.float32, {"average": False}),
+    "EmoNavi, fp32, β₁ = 0.9": (torch.float32, {"betas": (0.9, 0.999)}),
     "Fused AdamW, fp32": (torch.float32, None),
 }
 

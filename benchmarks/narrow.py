@@ -1,61 +1,97 @@
-"""The held-out loss of full fine-tuning with bf16 weights, over that with fp32 weights.
+"""The held-out loss of full fine-tuning with bf16 weights, over that with fp32 weights, both under bf16 autocast.
 
-    python -m benchmarks.narrow --data FOLDER
+    python -m benchmarks.narrow --data FOLDER [--causes]
 
-Weights, gradients, state and activations are all bf16. Both results are scored in fp32. A CPU multiplies bf16 matrices
-slowly, so there a product is taken in fp32 and rounded, which is what a GPU's units compute.
+SmolLM2-135M writes Banking77 questions. Every result is scored by the fp32 model, under the same autocast.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import tempfile
+import csv
+import random
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.quality.cases import SMOLLM2, Case
-from benchmarks.quality.train import DEVICE, Bench, Folders
+from hf_emonavi import EmoNavi
+from hf_emonavi.trainer.settings import parse_optim_args
 
-CASE = Case("narrow", "", SMOLLM2, "causal", "banking77-reversed", rows=400, batch=4, steps=100, first_rate=0,
-            max_length=32, held_out_rows=300, unrelated_rows=0)  # fmt: skip
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The type that the optimizer stores, and that of the weights in the forward pass, which the activations follow.
+RUNS = {"fp32": (torch.float32, torch.float32), "bf16": (torch.bfloat16, torch.bfloat16)}
+CAUSES = {"bf16 storage alone": (torch.bfloat16, torch.float32), "bf16 passes alone": (torch.float32, torch.bfloat16)}
 
-
-class WideProducts(TorchDispatchMode):
-    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
-            return function(*(matrix.float() for matrix in args)).to(args[0].dtype)
-        return function(*args, **(kwargs or {}))
+Batch = dict[str, torch.Tensor]
 
 
-def held_out_loss(bench: Bench, dtype: torch.dtype, seed: int) -> float:
-    transformers.set_seed(seed)
-    model = bench.fresh_model()
-    for weight in model.parameters():  # not the buffers: rotary frequencies stay in fp32, as when loaded in bf16
-        weight.data = weight.data.to(dtype)
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-    emulated = dtype == torch.bfloat16 and DEVICE.type == "cpu"
-    with tempfile.TemporaryDirectory() as folder, WideProducts() if emulated else contextlib.nullcontext():
-        arguments = transformers.TrainingArguments(
-            folder, optim="emonavi", max_steps=CASE.steps, per_device_train_batch_size=CASE.batch, seed=seed, **quiet
+def batches(file: Path, count: int, size: int, seed: int) -> list[Batch]:
+    with file.open(encoding="utf-8", newline="") as opened:
+        rows = random.Random(seed).sample(list(csv.DictReader(opened)), count * size)
+    tokenizer, made = AutoTokenizer.from_pretrained(MODEL), []
+    tokenizer.pad_token = tokenizer.eos_token
+    for first in range(0, len(rows), size):
+        prompts = [f"{row['category']}:" for row in rows[first : first + size]]
+        texts = [f"{prompt} {row['text']}\n" for prompt, row in zip(prompts, rows[first:], strict=False)]
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=32, return_tensors="pt")
+        starts = torch.tensor([len(ids) for ids in tokenizer(prompts)["input_ids"]])
+        answer = batch["attention_mask"].bool() & (torch.arange(batch["input_ids"].shape[1]) >= starts[:, None])
+        made.append(
+            {"input_ids": batch["input_ids"].to(DEVICE), "labels": batch["input_ids"].where(answer, -100).to(DEVICE)}
         )
-        transformers.Trainer(model, arguments, bench.collate, bench.corpus.train).train()
-    return bench.score(model.float(), bench.held_out)[0]
+    return made
+
+
+def loss_of(model: Any, batch: Batch) -> torch.Tensor:
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return model(**batch, use_cache=False).loss
+
+
+def held_out_loss(
+    types: tuple[torch.dtype, torch.dtype], train: list[Batch], test: list[Batch], **options: Any
+) -> float:
+    stored, passes = types
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=passes, attn_implementation="eager").to(DEVICE)
+    params = list(model.parameters())
+    weights = params if stored == passes else [param.detach().to(stored).requires_grad_() for param in params]
+    optimizer = EmoNavi(weights, **options)
+    for batch in train:
+        model.zero_grad()
+        loss = loss_of(model, batch)
+        loss.backward()
+        for weight, param in zip(weights, params, strict=True):
+            weight.grad = param.grad.to(stored)
+        optimizer.step(lambda loss=loss: loss)
+        if weights is not params:
+            torch._foreach_copy_([param.data for param in params], [weight.data for weight in weights])
+    optimizer.eval()
+    for weight, param in zip(weights, params, strict=True):
+        param.grad, param.data = None, weight.detach().float()
+    with torch.no_grad():
+        counts = [int((batch["labels"] >= 0).sum()) for batch in test]
+        return sum(count * loss_of(model, batch).item() for count, batch in zip(counts, test, strict=True)) / sum(
+            counts
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=100, help="of 4 rows")
+    parser.add_argument("--optim_args", default="")
+    parser.add_argument(
+        "--causes", action="store_true", help="also tell the storage from the forward and backward passes"
+    )
     args = parser.parse_args()
-    bench = Bench(CASE, Folders(args.data))
-    for seed in range(args.seeds):
-        narrow, wide = (held_out_loss(bench, dtype, seed) for dtype in (torch.bfloat16, torch.float32))
-        print(f"Seed {seed}: bf16 {narrow:.4f}, fp32 {wide:.4f}, ratio {narrow / wide:.4f} (target: at most 1.005)")
+    train = batches(args.data / "banking77" / "train.csv", args.steps, 4, args.seed)
+    test, losses = batches(args.data / "banking77" / "test.csv", 15, 20, 0), {}
+    for name, types in (RUNS | (CAUSES if args.causes else {})).items():
+        losses[name] = held_out_loss(types, train, test, **parse_optim_args(args.optim_args))
+        print(f"{name}: {losses[name]:.4f}, {losses[name] / losses['fp32']:.4f} times that of fp32", flush=True)
 
 
 if __name__ == "__main__":

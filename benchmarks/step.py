@@ -1,4 +1,4 @@
-"""Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW in float32, on SmolLM2-135M's shapes.
+"""Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW in float32, on a model's shapes.
 
 python -m benchmarks.step [--device cuda] [--model 1B] [--peers | --family]
 """
@@ -15,41 +15,20 @@ from typing import Any
 
 import torch
 
+from benchmarks.shapes import MODELS, Shapes, shapes_of
 from hf_emonavi.optim import CLASSES, EmoNavi
 
-# SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B: vocabulary, embedding matrices, hidden, key, MLP and blocks.
-MODELS = {
-    "135M": (49152, 1, 576, 192, 1536, 30),
-    "1B": (128256, 1, 2048, 512, 8192, 16),
-    "8B": (128256, 2, 4096, 1024, 14336, 32),
-}
-RANK = 16
-TENSORS_MOVED = 10  # by our step: 1 read to measure, then 5 read and 4 written
-BYTES_NEEDED = 40  # per parameter: the source of the gradients, the baseline and us
+BYTES_NEEDED = 42  # per parameter: the source of the gradients, the baseline and us
 
-Shapes = list[tuple[int, ...]]
-
-
-def shapes_of(model: str, memory: float = math.inf) -> tuple[Shapes, Shapes]:
-    """Those of LoRA and of the whole model. If that does not fit in `memory`, it is as many blocks as do."""
-    vocabulary, embeddings, hidden, key, mlp, blocks = MODELS[model]
-    linear = [(hidden, hidden)] * 2 + [(key, hidden)] * 2 + [(mlp, hidden)] * 2 + [(hidden, mlp)]
-    lora: Shapes = [shape for rows, columns in linear * blocks for shape in ((RANK, columns), (rows, RANK))]
-    block: Shapes = [*linear, (hidden,), (hidden,)]
-    full = [*[(vocabulary, hidden)] * embeddings, *block * blocks, (hidden,)]
-    if BYTES_NEEDED * sum(map(math.prod, full)) > memory:
-        full = block * max(1, int(memory / BYTES_NEEDED / sum(map(math.prod, block))))
-    return lora, full
-
-
-LORA, FULL = shapes_of("135M")
-
+Named = dict[str, torch.Tensor]
 Step = Callable[[], object]
-Maker = Callable[[list[torch.Tensor]], Step]
+Maker = Callable[[Named], Step]
+Table = dict[str, dict[str, float]]  # by row, then by column
 
 
 def clipped(cls: Any, **options: Any) -> Maker:
-    def make(params: list[torch.Tensor]) -> Step:
+    def make(named: Named) -> Step:
+        params = list(named.values())
         optimizer = cls(params, **options)
         getattr(optimizer, "train", lambda: None)()
         return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step(lambda: 2.0))
@@ -57,12 +36,19 @@ def clipped(cls: Any, **options: Any) -> Maker:
     return make
 
 
-def emonavi(params: list[torch.Tensor], path: str = "auto", cls: type[EmoNavi] = EmoNavi) -> Step:
-    optimizer, loss = cls(params, path=path), torch.tensor(2.0, device=params[0].device)
+def emonavi(named: Named, cls: type[EmoNavi] = EmoNavi, **options: Any) -> Step:
+    optimizer, loss = cls(named.items(), **options), next(iter(named.values())).new_full((), 2.0)
     return lambda: (optimizer.observe(loss), optimizer.step())
 
 
 ADAMW = clipped(torch.optim.AdamW, lr=1e-4, weight_decay=0.0, fused=True)
+MATRIX = "EmoNavi, with the matrix direction"
+OURS: dict[str, Maker] = {
+    "EmoNavi, with Adam's direction": functools.partial(emonavi, direction="adam"),
+    "The same with β₁ = 0.9": functools.partial(emonavi, direction="adam", betas=(0.9, 0.999)),
+    'The same with `path="fused"`': functools.partial(emonavi, direction="adam", path="fused"),
+    MATRIX: emonavi,
+}
 
 
 def peers() -> dict[str, Maker]:
@@ -78,87 +64,83 @@ def peers() -> dict[str, Maker]:
     }
 
 
-def seconds(step: Step, device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    step()
-    wait()
-    return time.perf_counter() - start
+def clock(device: str) -> float:
+    """On one thread this is CPU time, which other programs disturb less."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.process_time() if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
-def timer(make: Maker, grads: list[torch.Tensor], dtype: torch.dtype) -> Callable[[], float]:
+def timer(make: Maker, grads: Named, dtype: torch.dtype, device: str) -> Callable[[], float]:
     """Times one step. The gradients are written anew before each, and are large enough to be clipped."""
-    params = [(grad * 5).to(dtype).requires_grad_() for grad in grads]
-    for param in params:
+    params = {name: (grad * 5).to(dtype).requires_grad_() for name, grad in grads.items()}
+    for param in params.values():
         param.grad = torch.empty_like(param)
     step = make(params)
 
     def timed() -> float:
-        torch._foreach_copy_([param.grad for param in params], grads)
-        return seconds(step, grads[0].device.type)
+        torch._foreach_copy_([param.grad for param in params.values()], list(grads.values()))
+        start = clock(device)
+        step()
+        return clock(device) - start
 
     timed()  # creates the state
     return timed
 
 
-def streamer(device: str) -> Callable[[], float]:
-    """Measures the bytes per second, read plus written, of an in-place addition of two large tensors."""
-    one, other = torch.ones(2, 2**27, device=device)
-    return lambda: 3 * one.nbytes / min(seconds(lambda: one.add_(other), device) for _ in range(7))
+def fitting(model: str, device: str) -> tuple[Shapes, Shapes]:
+    """Where a whole model does not fit beside the baseline, it has as many blocks as do."""
+    memory = 0.9 * torch.cuda.mem_get_info()[0] if device == "cuda" else math.inf
+    shorter = (shapes_of(model, blocks)[1] for blocks in range(MODELS[model].blocks, 0, -1))
+    full = next(shapes for shapes in shorter if BYTES_NEEDED * sum(map(math.prod, shapes.values())) <= memory)
+    return shapes_of(model)[0], full
+
+
+def measure(makers: dict[str, Maker], model: str, device: str, rounds: int) -> Table:
+    """Medians of the ratio to the baseline, which is timed in turn with each."""
+    torch.manual_seed(0)
+    lora, full = fitting(model, device)
+    cases = {
+        "LoRA r=16": (lora, torch.float32),
+        "Full, fp32": (full, torch.float32),
+        "Full, bf16": (full, torch.bfloat16),
+    }
+    table: Table = {name: {} for name in (*makers, "The baseline, in ms", "Parameters, in millions")}
+    for case, (shapes, dtype) in cases.items():
+        grads = {name: torch.rand(shape, device=device).sub_(0.5).mul_(0.03) for name, shape in shapes.items()}
+        baseline, times = timer(ADAMW, grads, torch.float32, device), []
+        for name in (name for name in makers if name != MATRIX or shapes is lora):
+            timed = timer(makers[name], grads, dtype, device)
+            pairs = [(baseline(), timed()) for _ in range(rounds * (3 if shapes is lora else 1))]
+            table[name][case] = statistics.median(ours / theirs for theirs, ours in pairs)
+            times += [theirs for theirs, _ in pairs]
+            del timed
+        table["The baseline, in ms"][case] = 1e3 * statistics.median(times)
+        table["Parameters, in millions"][case] = sum(map(math.prod, shapes.values())) / 1e6
+        del baseline, grads
+    return table
+
+
+def markdown(corner: str, table: Table) -> str:
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    rows = [[name, *(f"{row[c]:,.2f}" if c in row else "" for c in columns)] for name, row in table.items()]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in ([corner, *columns], ["---"] * (1 + len(columns)), *rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--model", default="135M", choices=MODELS, help="whose shapes to use")
-    parser.add_argument("--rounds", type=int, default=21, help="for EmoNavi; the slower optimizers get a quarter")
+    parser.add_argument("--rounds", type=int, default=7, help="LoRA gets three times as many")
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     parser.add_argument("--family", action="store_true", help="time the nine members instead")
     args = parser.parse_args()
-    torch.manual_seed(0)
-    other = "triton" if args.device == "cuda" else "fused"
-    makers: dict[str, Maker] = {
-        "EmoNavi": emonavi,
-        f'EmoNavi, `path="{other}"`': functools.partial(emonavi, path=other),
-    }
-    makers |= peers() if args.peers else {}
-    lora, full = shapes_of(args.model, 0.9 * torch.cuda.mem_get_info()[0] if args.device == "cuda" else math.inf)
-    cases = {
-        "LoRA r=16": (lora, torch.float32),
-        "Full, fp32": (full, torch.float32),
-        "Full, bf16": (full, torch.bfloat16),
-    }
-    if args.family:
-        makers = {cls.__name__: functools.partial(emonavi, cls=cls) for cls in CLASSES.values()}
-        del cases["Full, bf16"]
-    stream, peaks = streamer(args.device), []
-    rows: dict[str, list[str]] = {name: [] for name in (*makers, "Baseline, ms", "EmoNavi's share of the bandwidth")}
-    for shapes, dtype in cases.values():
-        grads = [torch.randn(shape, device=args.device) * 0.01 for shape in shapes]
-        baseline = timer(ADAMW, grads, torch.float32)
-        for name, make in makers.items():
-            timed = timer(make, grads, dtype)
-            pairs = [(baseline(), timed()) for _ in range(args.rounds if name == "EmoNavi" else args.rounds // 4 + 2)]
-            rows[name].append(f"{statistics.median(ours / theirs for theirs, ours in pairs):.2f}")
-            if name == "EmoNavi":
-                theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-                moved = TENSORS_MOVED * dtype.itemsize * sum(grad.numel() for grad in grads)
-                peaks.append(stream())
-                rows["Baseline, ms"].append(f"{theirs * 1e3:.1f}")
-                rows["EmoNavi's share of the bandwidth"].append(f"{moved / ours / peaks[-1]:.0%}")
-            del timed
-        del baseline, grads
+    family = {cls.__name__: functools.partial(emonavi, cls=cls, direction="adam") for cls in CLASSES.values()}
+    makers = family if args.family else OURS | (peers() if args.peers else {})
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     path = EmoNavi([torch.ones(1, device=args.device, requires_grad=True)]).paths()[0]
-    print(f"{hardware}, {statistics.median(peaks) / 1e9:.0f} GB/s, torch {torch.__version__}, default path: {path}")
-    print(f"{sum(map(math.prod, full)):,} parameters in full\n")
-    for cells in (
-        ["Time over the baseline's", *cases],
-        ["---"] * (1 + len(cases)),
-        *([name, *row] for name, row in rows.items()),
-    ):
-        print(f"| {' | '.join(cells)} |")
+    print(f"{hardware}, torch {torch.__version__}, default path: {path}\n")
+    print(markdown("Time over the baseline's", measure(dict(makers), args.model, args.device, args.rounds)))
 
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ Kind = tuple[torch.Size, int]  # a factor's shape, and which of its axes is the 
 
 @functools.cache
 def _stretches(damping: float) -> list[float]:
-    """Scalings with which Newton-Schulz brings singular values in [√damping / 2, 1] to 1 soonest (Chen and Chow)."""
-    found, least = [], math.sqrt(damping) / 2
-    while least < 0.999:
+    """Scalings with which Newton-Schulz brings singular values in [√damping, 1] to 1 soonest (Chen and Chow)."""
+    found, least = [], math.sqrt(damping)
+    while least < 0.99:
         found.append(stretch := math.sqrt(3 / (1 + least + least * least)))
         least = stretch * least * (1.5 - 0.5 * (stretch * least) ** 2)
     return found
@@ -40,10 +40,12 @@ def _inverse_root(gram: Tensor, trace: Tensor) -> Tensor:
     # In float64, which no setting of the user's can turn into TF32.
     wide = gram.to(widest(gram.device))
     eye = torch.eye(gram.shape[-1], dtype=wide.dtype, device=gram.device)
-    root, inverse = torch.addcdiv(eye * POLAR_DAMPING, wide, trace, value=0.99), eye.expand_as(wide)
-    for stretch in _stretches(POLAR_DAMPING):
+    root, (first, *stretches) = torch.addcdiv(eye * POLAR_DAMPING, wide, trace, value=0.99), _stretches(POLAR_DAMPING)
+    inverse = turn = torch.add(eye * (1.5 * first), root, alpha=-0.5 * first**3)
+    for stretch in stretches:
+        root = root @ turn
         turn = torch.baddbmm(eye, inverse, root, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
-        root, inverse = root @ turn, turn @ inverse
+        inverse = turn @ inverse
     return inverse.to(gram.dtype)
 
 
@@ -58,29 +60,37 @@ def direction(
     tiny, axes = torch.finfo(g.dtype).tiny, [1 + axis for _, axis in counts]
     shapes = [(count, *shape) for (shape, _), count in counts.items()]
     narrow = [(*shape[:axis], 1, *shape[axis + 1 :]) for shape, axis in zip(shapes, axes, strict=True)]
-    rank, stacks, columns = shapes[0][axes[0]], _stacks(g, shapes), _stacks(column_sq, narrow)
+    stacks, split = _stacks(g, shapes), list(counts.values())
 
-    # Only the ratios among a factor's columns count, so their start from 0 needs no correction.
-    squares = [stack.square().sum(axis).flatten() for stack, axis in zip(stacks, axes, strict=True)]
-    column_sq.lerp_(torch.cat(squares).div_(rank), taken * COLUMN_RATE)
-    ratios = torch.cat([(x / x.mean((1, 2), keepdim=True).clamp_min(tiny)).flatten() for x in columns])
-    scales = _stacks(ratios.add_(COLUMN_DAMPING).pow_(-COLUMN_POWER), narrow)
+    # Only the ratios among a factor's columns count, so these are sums, and their start from 0 is not corrected.
+    norms = [_norms(stack, axis).flatten() for stack, axis in zip(stacks, axes, strict=True)]
+    ratios = column_sq.lerp_(torch.cat(norms).square_(), taken * COLUMN_RATE) + tiny
+    scales = [x.div_(x.mean((1, 2), keepdim=True)) for x in _stacks(ratios, narrow)]
+    ratios.add_(COLUMN_DAMPING).pow_(-COLUMN_POWER)
 
     momentum.lerp_(g, taken * (1 - BETA))
     g.lerp_(momentum, BETA)  # Nesterov's look ahead
     ahead = [stack.mul_(scale) for stack, scale in zip(stacks, scales, strict=True)]
     gram = torch.cat([x @ x.mT if axis == 1 else x.mT @ x for x, axis in zip(ahead, axes, strict=True)])
     trace = gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1).clamp_min(tiny)
-    roots, norms = (x.split(list(counts.values())) for x in (_inverse_root(gram, trace), trace.sqrt()))
+    roots = _inverse_root(gram, trace).split(split)
+    polars = [root @ x if axis == 1 else x @ root.mT for x, axis, root in zip(ahead, axes, roots, strict=True)]
+    polars = [polar.mul_(scale) for polar, scale in zip(polars, scales, strict=True)]
 
-    found = []
-    for x, axis, root, scale, norm in zip(ahead, axes, roots, scales, norms, strict=True):
-        polar, unit = (root @ x if axis == 1 else x @ root.mT).mul_(scale), math.sqrt(x[0].numel())
-        # As with Adam, a gradient below eps makes a shorter step, and one of 0 none.
-        length = torch.linalg.vector_norm(polar, dim=(1, 2), keepdim=True)
-        length = torch.addcdiv(length, length, norm, value=eps * unit) / (SIZE * unit)
-        found.append(polar.div_(length.clamp_min(tiny)))
-    return found
+    # As with Adam, a gradient whose root mean square is below eps makes a shorter step, and one of 0 none.
+    lengths = [torch.linalg.vector_norm(polar, dim=(1, 2), keepdim=True) for polar in polars]
+    units = [math.sqrt(shape.numel()) for shape, _ in counts]
+    floors = torch._foreach_mul((eps * trace.rsqrt()).split(split), units)
+    torch._foreach_addcmul_(lengths, lengths, floors)
+    torch._foreach_div_(lengths, [SIZE * unit for unit in units])
+    torch._foreach_clamp_min_(lengths, tiny)
+    return [polar.div_(length) for polar, length in zip(polars, lengths, strict=True)]
+
+
+def _norms(stack: Tensor, axis: int) -> Tensor:
+    if stack.is_cpu and axis == 1:  # where torch's own takes twenty times as long
+        return (stack * stack).sum(axis).clamp_min_(torch.finfo(stack.dtype).tiny).sqrt_()
+    return torch.linalg.vector_norm(stack, dim=axis)
 
 
 def _stacks(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:

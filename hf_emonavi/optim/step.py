@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Step:
         blocks: list[Block],
         groups: Sequence[Group],
         options: Options,
-        read: Callable[[Tensor], Sequence[Any]] = Tensor.tolist,
+        read: Callable[[Tensor], Sequence[Any]] = methodcaller("tolist"),
     ) -> None:
         """Measure. `groups` are all of the optimizer's, and `read` makes the controller's numbers of a vector."""
         self.blocks, self.groups, self.options, self.read = blocks, groups, options, read
