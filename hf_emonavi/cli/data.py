@@ -1,6 +1,7 @@
 """`emonavi data FILE`: print the rows as training will read them, or with a model the text as it will be trained."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -45,7 +46,9 @@ def main(argv: Sequence[str]) -> int:
     if bool(values["train_file"]) == bool(values["dataset_name"]):
         parser.error("name either files or --dataset_name")
     options = DataOptions(**values)
-    parts, _ = find_parts(options, logger.warning)
+    parts, held_out = find_parts(options, logger.warning)
+    if held_out:
+        logger.info("%s is held out, and not shown.", name_of(held_out))
     if model:
         _print_sequences(parts, options, model, revision)
     else:
@@ -83,33 +86,38 @@ def _print_rows(parts: Sequence[Part], options: DataOptions) -> None:
 
 
 def _print_sequences(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> None:
-    # These take seconds to import.
-    from hf_emonavi.data.sources import load_source
-    from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
-    from hf_emonavi.models.base import LONGEST_CHAT, BaseModel
-    from hf_emonavi.tasks.chat import settle_template
-
-    source = load_source(parts, options.columns(), options.separator)
-    labels = source.labels()
-    base = BaseModel(model, revision, bool(labels), max_length=options.max_length)
-    if source.kind() == "chat":
-        base.default_length = LONGEST_CHAT
-    settle_template(options, source, base.tokenizer, chat=False)
-    encoder = Encoder(base.tokenizer, base.max_length(), labels, options.last_turn_only)
-    examples = tokenize(source.rows, encoder, source.name)
+    with contextlib.redirect_stdout(sys.stderr):  # Some libraries print as they are imported.
+        tokenizer, labels, examples, name = _tokenized(parts, options, model, revision)
     tokens = Counter[bool]()
     for number, example in enumerate(examples.dataset, 1):
         ids = example["input_ids"]
-        trained = [False] * len(ids) if labels else [label != IGNORED for label in example["labels"]]
+        trained = [False] * len(ids) if labels else [label >= 0 for label in example["labels"]]
         tokens.update(trained)
-        shown: dict[str, Any] = {"pieces": list(_pieces(base.tokenizer, ids, trained))}
+        shown: dict[str, Any] = {"pieces": list(_pieces(tokenizer, ids, trained))}
         shown |= {"label": labels[example["labels"][0]]} if labels else {}
         if sys.stdout.isatty():
             print(f"{DIM}--- {number}: {len(ids):,} tokens{RESET}\n{_coloured(shown)}")
         else:
             _print_json(shown)
     share = "" if labels else f", of which {tokens[True]:,} are trained"
-    logger.info("%s: %s. %s tokens%s.", source.name, examples.summary, f"{tokens.total():,}", share)
+    logger.info("%s: %s. %s tokens%s.", name, examples.summary, f"{tokens.total():,}", share)
+
+
+def _tokenized(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> tuple[Any, ...]:
+    # These take seconds to import.
+    from hf_emonavi.data.sources import load_source
+    from hf_emonavi.data.tokens import Encoder, tokenize
+    from hf_emonavi.models.base import LONGEST_CHAT, BaseModel
+    from hf_emonavi.tasks.chat import settle_template
+
+    source = load_source(parts, options.columns(), options.separator)
+    labels = source.labels()
+    base = BaseModel(model, revision, max_length=options.max_length)
+    if source.kind() == "chat":
+        base.default_length = LONGEST_CHAT
+    settle_template(options, source, base.tokenizer, chat=False)
+    encoder = Encoder(base.tokenizer, base.max_length(), labels, options.last_turn_only)
+    return base.tokenizer, labels, tokenize(source.rows, encoder, source.name), source.name
 
 
 def _pieces(tokenizer: Any, ids: list[int], trained: list[bool]) -> Iterator[dict[str, Any]]:

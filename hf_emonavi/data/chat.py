@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.messages import Call, Message, is_reply
 from hf_emonavi.data.rows import Row
-from hf_emonavi.data.template import MARK, THINKING_ON, Dialect, Template, split_reasoning
+from hf_emonavi.data.template import MARK, THINKING_ON, WITH_TOOLS, Dialect, Template, split_reasoning
 from hf_emonavi.errors import UserError
 
 _EMPTY_THOUGHT = re.compile(r"^\s*(<think>\s*)?</think>\s*")
@@ -51,6 +51,11 @@ class ChatFormat:
             except UserError as refusal:
                 refusals.append(refusal)
         telling = next((refusal for refusal in refusals if "loses" in str(refusal)), refusals[0])
+        if "loses the tool" in str(telling):
+            raise UserError(
+                f"{telling}: it has no place for tools. Give one that has with --chat_template, such as {WITH_TOOLS} "
+                "for a model that uses <|im_start|>."
+            )
         raise UserError(f"{telling}. Change the row, or give another template with --chat_template.")
 
     def closing_token_id(self) -> int:

@@ -17,8 +17,9 @@ USUAL_NAMES = {
     "chat_template_kwargs": ("chat_template_kwargs",),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "verdict": ("label",),  # Whether a reply is a good one.
+    "weight": ("weight",),
 }
-BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs", "verdict")
+BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs", "verdict", "weight")
 OPTIONAL = {*BESIDE_A_CHAT, "input", "reasoning"}
 ACCEPTED = (
     "'messages'; 'conversations' (ShareGPT); 'instruction', 'input' and 'output' (Alpaca); 'prompt' and 'response'; "

@@ -1,5 +1,6 @@
 """Read the messages of a chat, in OpenAI's or ShareGPT's form, and the tools that it may call."""
 
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -15,7 +16,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MAX_MESSAGES = 1_000  # Each reply is rendered with all that precedes it.
 
 Ignore = Callable[[str, str], None]
-"""Takes the name of a field that is not used, and where it stands."""
+"""Takes a sentence about a field that is not used, and where that stands."""
 
 
 class Call(TypedDict):
@@ -96,20 +97,26 @@ def read_tools(value: Any, where: str) -> list[dict[str, Any]]:
 
 
 def link_calls(messages: list[Message]) -> None:
-    """Give each call an id, and each result the id and name of its call: templates ask for one or the other."""
-    waiting: list[Call] = []
+    """Give each call an id, and each result the id and name of its call: templates ask for one or the other.
+
+    Results are put in the order of their calls, which is all that a template without ids shows of their pairing.
+    """
     count = 0
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = list(calls)
-            for call in calls:
-                call["id"], count = call["id"] or f"call{count:05}", count + 1
-        elif message["role"] == "tool" and waiting:
-            by_id = [call for call in waiting if call["id"] == message.get("tool_call_id")]
-            by_name = [call for call in waiting if call["name"] == message.get("name")]
-            waiting.remove(answered := (by_id or by_name or waiting)[0])
-            message.setdefault("tool_call_id", answered["id"])
-            message.setdefault("name", answered["name"])
+    for at, message in enumerate(messages):
+        calls = message.get("tool_calls", [])
+        for call in calls:
+            call["id"], count = call["id"] or f"call{count:05}", count + 1
+        waiting, answered = dict(enumerate(calls)), {}
+        for result in itertools.takewhile(
+            lambda later: later["role"] == "tool", messages[at + 1 : at + 1 + len(calls)]
+        ):
+            by_id = [number for number, call in waiting.items() if call["id"] == result.get("tool_call_id")]
+            by_name = [number for number, call in waiting.items() if call["name"] == result.get("name")]
+            number = (by_id or by_name or list(waiting))[0]
+            answered[number], call = result, waiting.pop(number)
+            result.setdefault("tool_call_id", call["id"])
+            result.setdefault("name", call["name"])
+        messages[at + 1 : at + 1 + len(answered)] = [answered[number] for number in sorted(answered)]
 
 
 def _message(value: Any, where: str, ignore: Ignore) -> Message:
@@ -136,7 +143,7 @@ def _message(value: Any, where: str, ignore: Ignore) -> Message:
         message = Message(role=ROLES[spoken], content=read_content(content, where))
     for name, field in fields.items():
         if not is_blank(field):
-            ignore(name, where)
+            ignore(f"The field {listed([name])} of {message['role']} messages is ignored", where)
     return message
 
 

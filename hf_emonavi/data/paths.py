@@ -110,7 +110,7 @@ def _path_splits(path: Path, config: str | None, note: Note) -> Splits:
         if any(name.endswith(".arrow") for name in kinds):
             return dataset_splits(str(path), config)
         raise UserError(f"{path}: this folder has no data file that can be read. It has {listed(list(kinds))}.")
-    splits = _by_split(tables) if tables else {"train": documents}
+    splits = _by_split(path, tables) if tables else {"train": documents}
     if unread := sorted(kinds.keys() - {name for files in splits.values() for name in files}):
         note(f"{path}: not reading {listed(unread)}. To train on other files, name them.")
     return {split: [File(path / name, whole=not tables) for name in files] for split, files in splits.items()}
@@ -124,7 +124,7 @@ def _is_dataset(folder: Path) -> bool:
     return any((folder / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
 
 
-def _by_split(names: list[str]) -> dict[str, list[str]]:
+def _by_split(folder: Path, names: list[str]) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for name in names:
         words = re.split(r"[-._ 0-9/\\]", name.lower())
@@ -132,4 +132,11 @@ def _by_split(names: list[str]) -> dict[str, list[str]]:
         named = [split for word in words for split, known in SPLIT_WORDS.items() if word in known]
         if named or shard:
             splits.setdefault(shard[1] if shard else named[0], []).append(name)
+    # A word in a name may be its topic, as in train_tickets.csv.
+    plainly = any(re.search(r"(^|[/\\])train(ing)?([-_]?\d.*|\..*|[/\\].*)$", name) for name in splits.get("train", []))
+    if "train" in splits and not plainly and sum(map(len, splits.values())) < len(names):
+        raise UserError(
+            f"{folder}: of {listed(names)}, only some are named like splits. To train on all, give a pattern such as "
+            "FOLDER/*; or else name the files."
+        )
     return splits or {"train": names}

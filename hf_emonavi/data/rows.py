@@ -18,6 +18,7 @@ from hf_emonavi.data.records import Note, Record, as_json, as_text, check_length
 from hf_emonavi.errors import UserError
 
 MAX_NOTES = 50
+_REJECTING = {"verdict": ("label", ["false"], ["true"]), "weight": ("weight", ["0", "0.0"], ["1", "1.0"])}
 
 
 class _Parts(TypedDict):
@@ -94,7 +95,7 @@ def _text_row(values: dict[str, tuple[Any, str]]) -> Row:
 
 def _chat_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissions) -> Row:
     if "messages" in values:
-        messages = read_messages(*values["messages"], omissions.field)
+        messages = read_messages(*values["messages"], omissions.say)
     else:
         messages = _exchange(values, omissions)
     if messages and "system" in values and (system := read_content(*values["system"])).strip():
@@ -102,13 +103,15 @@ def _chat_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissio
             messages.insert(0, Message(role="system", content=system))
         elif messages[0]["content"] != system:
             omissions.say("A chat has a system message of its own, so its system column is ignored", where)
-    if "verdict" in values and _is_rejected(*values["verdict"], where, omissions):
-        messages = []
+    if any(_is_rejected(part, values[part][0], where, omissions) for part in _REJECTING if part in values):
+        return Row(messages=[], text="", label="")
     if messages and is_reply(messages[0]):
         omissions.say("A reply that opens a chat has no prompt, so it is only context", where)
         messages[0]["weight"] = 0
     end = max((at + 1 for at, message in enumerate(messages) if is_reply(message)), default=0)
-    if 0 < end < len(messages):
+    if not end:
+        omissions.say("A row with no prompt, or no reply to learn, is left out", where)
+    elif end < len(messages):
         omissions.say("Messages after a chat's last reply carry no loss, and are left out", where)
     row = Row(messages=messages[:end], text="", label="")
     link_calls(row["messages"])
@@ -125,7 +128,7 @@ def _chat_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissio
 def _exchange(values: dict[str, tuple[Any, str]], omissions: Omissions) -> list[Message]:
     """A prompt and a response, each a text or a list of messages. The replies in a prompt are context."""
     if is_message_list(values["prompt"][0]) and "input" not in values:
-        prompt = read_messages(*values["prompt"], omissions.field)
+        prompt = read_messages(*values["prompt"], omissions.say)
         for message in filter(is_reply, prompt):
             message["weight"] = 0
     else:
@@ -133,19 +136,22 @@ def _exchange(values: dict[str, tuple[Any, str]], omissions: Omissions) -> list[
         text = "\n\n".join(text for text in texts if text.strip())
         prompt = [Message(role="user", content=text)] if text else []
     if is_message_list(values["response"][0]):
-        response = read_messages(*values["response"], omissions.field)
+        response = read_messages(*values["response"], omissions.say)
     else:
-        response = [Message(role="assistant", content=read_content(*values["response"]))]
+        value, place = values["response"]
+        value = json.dumps(as_json(value, place), ensure_ascii=False) if isinstance(value, dict) else value
+        response = [Message(role="assistant", content=read_content(value, place))]
     if response and "reasoning" in values and (reasoning := read_content(*values["reasoning"])).strip():
         response[0].setdefault("reasoning", reasoning)
     return prompt + response if prompt else []
 
 
-def _is_rejected(value: Any, _: str, where: str, omissions: Omissions) -> bool:
-    """In TRL's unpaired preferences, a false `label` marks a completion that the model should not give."""
+def _is_rejected(part: str, value: Any, where: str, omissions: Omissions) -> bool:
+    """A row's `weight` may be 0. In TRL's unpaired preferences, a false `label` marks a reply not to give."""
+    name, bad, good = _REJECTING[part]
     verdict = plain(str(value))
-    if verdict == "false":
-        omissions.say("Replies whose 'label' is false are left out", where)
-    elif verdict != "true" and not is_blank(value):
-        omissions.field("label", where)
-    return verdict == "false"
+    if verdict in bad:
+        omissions.say(f"Rows whose {name!r} is {bad[0]} are left out", where)
+    elif verdict not in good and not is_blank(value):
+        omissions.field(name, where)
+    return verdict in bad

@@ -59,7 +59,7 @@ def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.filterwarnings("ignore", module="openpyxl")  # They concern styles.
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            tops = {sheet: list(itertools.islice(_sheet_rows(sheet), HEADER_SEARCH_LINES)) for sheet in sheets}
+            tops = {sheet: list(itertools.islice(_sheet_rows(sheet, None), HEADER_SEARCH_LINES)) for sheet in sheets}
             headers = {sheet: _find_header({"": top}, is_header)[0] for sheet, top in tops.items() if any(top)}
             known = [sheet for sheet, at in headers.items() if is_header(_filled(tops[sheet][at]))]
             for sheet in (known or list(headers))[:1]:
@@ -67,7 +67,8 @@ def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[
                     note(f"{path}: reading the sheet {sheet.title!r}; not {listed(others)}.")
                 if any(map(_filled, tops[sheet][: headers[sheet]])):
                     note(f"{path}: the header is in row {headers[sheet] + 1}; the rows above it are left out.")
-                rows = itertools.islice(enumerate(_sheet_rows(sheet), 1), headers[sheet], None)
+                numbered = enumerate(_sheet_rows(sheet, lambda said: note(f"{path}: {said}")), 1)
+                rows = itertools.islice(numbered, headers[sheet], None)
                 yield from _records(((f"{path}, row {number}", cells) for number, cells in rows), note)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:  # Broken XML is a SyntaxError.
         raise UserError(f"{path}: not a readable Excel workbook: {error}") from None
@@ -81,7 +82,7 @@ def _check_unpacked_size(path: Path) -> None:
                 raise UserError(f"{path}: {part.filename} unpacks to more than {limit:,} bytes. Save it as CSV.")
 
 
-def _sheet_rows(sheet: Any) -> Iterator[Cells]:
+def _sheet_rows(sheet: Any, note: Note | None) -> Iterator[Cells]:
     from openpyxl.utils.escape import unescape
 
     def shown(value: Any) -> str:
@@ -92,8 +93,11 @@ def _sheet_rows(sheet: Any) -> Iterator[Cells]:
         return "" if value is None else str(unescape(str(value))).replace("\r\n", "\n")
 
     sheet.reset_dimensions()  # Some programs state too small a size, and the rows beyond it would be skipped.
-    for row in sheet.iter_rows(values_only=True):
-        cells = list(map(shown, row))
+    for row in sheet.iter_rows():
+        if note and (error := next((cell for cell in row if cell.data_type == "e"), None)):
+            note(f"cells that show an error are read as empty (first {error.value} in {error.coordinate}).")
+            note = None
+        cells = ["" if cell.data_type == "e" else shown(cell.value) for cell in row]
         yield cells if _filled(cells) else []
 
 

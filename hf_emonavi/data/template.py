@@ -1,6 +1,7 @@
 """Call a tokenizer's chat template, in the form that it expects, and learn its habits from small trial chats."""
 
 import functools
+import importlib.util
 import json
 import os
 import re
@@ -18,9 +19,11 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['content'] }}"
     "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
 )
+WITH_TOOLS = "Qwen/Qwen2.5-0.5B-Instruct"  # Its template has a place for tools, and the markers of ChatML.
 MARK = "\ue000mark\ue001"
 THINKING_ON = {"enable_thinking": True, "thinking": True}
-_THINK_BLOCK = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
+# Where the prompt opened the block, a reply has only its end, on a line of its own.
+_THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)|(.*?)\n</think>\n\s*(.*)", re.DOTALL)
 _ASK = Message(role="user", content="a")
 
 
@@ -32,12 +35,19 @@ def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def read_template(flag: str) -> Any:
-    """What --chat_template names: a Jinja file, a model whose template to take, or the template itself."""
+    """What --chat_template names: a Jinja file, one of TRL's, a model whose template to take, or the text itself."""
     if "{{" in flag or "{%" in flag:
         return flag
-    path = Path(flag).expanduser()
+    path, trl = Path(flag).expanduser(), importlib.util.find_spec("trl")
+    if not path.exists() and trl and trl.origin and re.fullmatch(r"\w+", flag):
+        path = Path(trl.origin).with_name("chat_templates") / f"{flag}.jinja"
+    if not path.exists() and not re.fullmatch(r"[\w.-]+/[\w.-]+(?<!\.jinja)", flag):
+        raise UserError(
+            f"--chat_template {flag}: no such file. Give a Jinja file, a model such as {WITH_TOOLS}, or the name of "
+            f"one of TRL's templates{'' if trl else ' once trl is installed'}."
+        )
     try:
-        if path.is_file() or path.suffix in (".jinja", ".j2"):
+        if path.is_file():
             return path.read_text(encoding="utf-8-sig")
         from transformers import AutoTokenizer
 
@@ -53,7 +63,10 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     """A reply's reasoning, whether in a field or in a think block, and its answer."""
     in_content = message["role"] == "assistant" and "reasoning" not in message and "</think>" in message["content"]
     block = _THINK_BLOCK.match(message["content"]) if in_content else None
-    return (block[1].strip(), block[2]) if block else (message.get("reasoning", ""), message["content"])
+    if block is None:
+        return message.get("reasoning", ""), message["content"]
+    reasoning, answer = (part for part in block.groups() if part is not None)
+    return reasoning.strip(), answer
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,7 @@ class Dialect:
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
+        self._source = str(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         # Some tokenizers do not flag their turn markers as special.
         markers = {token.content for token in added if token.special or re.fullmatch(r"<.+>", token.content)}
@@ -109,6 +123,8 @@ class Template:
                 out |= {"content": answer, **dict.fromkeys(REASONING_FIELDS, reasoning)}
             elif "reasoning" in message:
                 out["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{answer}"
+            elif message["role"] == "assistant" and "</think>" in answer and "</think>" in self._source:
+                out["reasoning_content"] = ""  # Or else Qwen's template would take all before the tag for reasoning.
             if "tool_calls" in message:
                 out["tool_calls"] = list(map(spell_call, message["tool_calls"]))
             if "tool_call_id" in message:

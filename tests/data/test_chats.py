@@ -15,7 +15,7 @@ from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.paths import Split
 from hf_emonavi.data.sources import load_source
-from hf_emonavi.data.template import Dialect
+from hf_emonavi.data.template import Dialect, read_template
 from hf_emonavi.data.tokens import IGNORED, Encoder
 from hf_emonavi.errors import UserError
 
@@ -94,6 +94,27 @@ def test_reasoning_is_trained_in_every_turn(name, prompt_end, form, field):
     assert ("Why 1." in pairs[1][0]) == (name == "smollm2")  # The others drop it from history, as at inference.
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "smollm2"])
+def test_a_reply_that_mentions_the_tag_has_no_reasoning(name):
+    (reply,) = replies(name, {"prompt": "How?", "response": "Use the </think> tag."})
+    assert "Use the </think> tag.<|" in reply
+    assert "analysis" not in reply
+
+
+def test_results_stand_in_the_order_of_their_calls():
+    asks, oslo, lima = calls("Oslo", "Lima")
+    assert as_row({"messages": [FIRST[0], asks, lima, oslo, FIRST[1]], "tools": TOOLS}) == as_row(
+        CHATS["Parallel calls"]
+    )
+
+
+def test_a_template_is_found_by_its_name_in_trl_and_a_missing_file_is_called_that():
+    assert read_template("qwen2_5") == SHIPPED["qwen2_5"]
+    for flag in ("qwen25", "chatml.jinj", "mine/chatml.jinja"):
+        with pytest.raises(UserError, match="no such file"):
+            read_template(flag)
+
+
 def test_a_system_prompt_that_moves_to_the_last_question_is_before_every_reply():
     assert trained(encoder("mistral_7b_v0_3"), CHATS["System"]) == [
         ("<s>[INST] House rules.\n\nQuestion one?[/INST]", " Answer one.</s>"),
@@ -119,6 +140,8 @@ def test_replies_that_are_only_context_carry_no_loss():
     assert trained(encoder("smollm2", last_turn_only=True), CHATS["Multi-turn"]) == expected
     assert len(replies("qwen2_5", CHATS["Parallel calls"], last_turn_only=True)) == 2  # The calls are part of the turn.
     assert replies("smollm2", {"prompt": "a", "completion": "b", "label": False}) == []
+    assert replies("smollm2", {"messages": FIRST, "weight": 0}) == []
+    assert replies("smollm2", {"prompt": "a", "completion": {"b": 1}, "weight": 1}) == ['{"b": 1}<|im_end|>']
 
 
 ARGUMENTS = {"city": "Oslo", "days": 3, "exact": 1.5, "hourly": True}

@@ -96,6 +96,14 @@ def test_a_workbook_gives_its_first_sheet_of_rows_and_names_the_others(tmp_path)
     assert "reading the sheet 'train'; not 'about', 'test'" in notes[0]
 
 
+def test_an_error_in_a_workbook_is_no_answer(tmp_path):
+    notes = []
+    content = workbook(rows=[["prompt", "response"], ["a", "#N/A"], ["b", "c"]])
+    assert pairs(read(tmp_path / "a.xlsx", content, note=notes.append)) == [[], ["b", "c"]]
+    assert "#N/A in B2" in notes[0]
+    assert "is left out (first at" in notes[1]
+
+
 def test_limits_apply_after_decompression(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_PARSED_CHARS", 1000)
     with pytest.raises(UserError, match="1,000 characters at most"):

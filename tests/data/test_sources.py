@@ -49,6 +49,12 @@ def test_a_folder_of_tables_keeps_its_splits_and_names_every_file_that_is_not_re
     assert "'test.csv'" in log.text
 
 
+def test_files_whose_topics_look_like_splits_are_not_skipped(tmp_path):
+    write(tmp_path, {f"{name}.csv": "text\na\n" for name in ("billing", "blood_test", "train_tickets")})
+    with pytest.raises(UserError, match="only some are named like splits"):
+        texts(tmp_path)
+
+
 def test_files_and_patterns_add_up_and_each_file_counts_once(tmp_path):
     write(tmp_path, {"a.csv": "text\na", "b1.jsonl": '{"sentence": "b1"}', "b2.txt": "b2", "c[1].txt": "c"})
     a, pattern, c = (str(tmp_path / name) for name in ("a.csv", "b*", "c[1].txt"))
@@ -79,7 +85,7 @@ def test_an_ignored_field_is_named_in_whichever_row_and_on_every_run(tmp_path, l
     for _ in range(2):
         log.clear()
         texts(path)
-        for what in ("'mood' is ignored", "'rejected' is ignored", "after a chat's last reply"):
+        for what in ("'mood' of user messages is ignored", "'rejected' is ignored", "after a chat's last reply"):
             assert log.text.count(what) == 1
         assert log.text.count("line 1501") == 3
 
@@ -150,3 +156,6 @@ def test_the_data_command_shows_the_trained_text_without_weights(tmp_path, capsy
     coloured = capsys.readouterr().out
     assert "assistant\n\x1b[32mAnswer two.<end>\x1b[0m" in coloured
     assert "\x1b[2J" not in coloured
+    labelled = tiny.write_rows(tmp_path / "b.jsonl", [{"text": "red", "label": "a"}, {"text": "cat", "label": "b"}])
+    assert cli.main(["data", str(labelled), "--model_name_or_path", str(model)]) == 0
+    assert "cat\nlabel: \x1b[32mb\x1b[0m" in capsys.readouterr().out
