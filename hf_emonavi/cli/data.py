@@ -1,7 +1,6 @@
 """`emonavi data FILE`: print the rows as training will read them, or with a model the text as it will be trained."""
 
 import argparse
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -86,8 +85,7 @@ def _print_rows(parts: Sequence[Part], options: DataOptions) -> None:
 
 
 def _print_sequences(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> None:
-    with contextlib.redirect_stdout(sys.stderr):  # Some libraries print as they are imported.
-        tokenizer, labels, examples, name = _tokenized(parts, options, model, revision)
+    tokenizer, labels, examples, name = _tokenized(parts, options, model, revision)
     tokens = Counter[bool]()
     for number, example in enumerate(examples.dataset, 1):
         ids = example["input_ids"]

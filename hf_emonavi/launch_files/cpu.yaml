@@ -1,5 +1,5 @@
 # One process on the CPU, even where there is a GPU.
-#   accelerate launch --config_file recipes/accelerate/cpu.yaml recipes/lora.py --config recipes/lora.yaml
+#   accelerate launch --config_file FOLDER/cpu.yaml -m hf_emonavi lora --config RECIPE.yaml
 compute_environment: LOCAL_MACHINE
 distributed_type: "NO"
 use_cpu: true

@@ -1,5 +1,5 @@
 # Several GPUs in one machine, with weights, gradients and optimizer state sharded by FSDP2.
-#   accelerate launch --config_file recipes/accelerate/fsdp2.yaml --num_processes 8 recipes/lora.py --config recipes/lora.yaml
+#   accelerate launch --config_file FOLDER/fsdp2.yaml --num_processes 8 -m hf_emonavi lora --config RECIPE.yaml
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_processes: 2

@@ -1,5 +1,5 @@
 # DDP on two machines with 8 GPUs each and a shared output folder. Run this on each, with its own rank:
-#   accelerate launch --config_file recipes/accelerate/multi_node.yaml --machine_rank 0 --main_process_ip HOST recipes/lora.py --config recipes/lora.yaml
+#   accelerate launch --config_file FOLDER/multi_node.yaml --machine_rank 0 --main_process_ip HOST -m hf_emonavi lora --config RECIPE.yaml
 # HOST is the address of machine 0, and num_processes counts the GPUs of all machines.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU

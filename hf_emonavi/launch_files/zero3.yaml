@@ -1,5 +1,5 @@
 # Several GPUs in one machine, with weights, gradients and optimizer state sharded by DeepSpeed.
-#   accelerate launch --config_file recipes/accelerate/zero3.yaml --num_processes 8 recipes/lora.py --config recipes/lora.yaml
+#   accelerate launch --config_file FOLDER/zero3.yaml --num_processes 8 -m hf_emonavi lora --config RECIPE.yaml
 # Needs the deepspeed extra.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED

@@ -148,7 +148,7 @@ class LossTrainer(Trainer):
         examples = inputs["rows"].examples
         while True:
             try:
-                scores = {}
+                scores: dict[int, Tensor] = {}
                 for rows in self._plan(examples):
                     scores |= dict(zip(map(id, rows), self._score(model, rows), strict=True))
                 counts = send(list(map(_label_count, examples)), self.args.device)

@@ -141,6 +141,7 @@ def test_the_data_command_shows_the_trained_text_without_weights(tmp_path, capsy
     long = {"messages": [said("user", "\x1b[2J"), said("assistant", "red " * 200)]}
     path = tiny.write_rows(tmp_path / "a.jsonl", [CHATS["Multi-turn"], long])
     argv = ["data", str(path), "--model_name_or_path", str(model), "--chat_template", str(template), "--last_turn_only"]
+    capsys.readouterr()  # Saving a model imports DeepSpeed, which prints.
     assert cli.main(argv) == 0
     printed = capsys.readouterr()
     prompt = "<start>user\nQuestion one?<end>\n<start>assistant\nAnswer one.<end>\n<start>user\nQuestion two?<end>\n"
