@@ -23,6 +23,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from hf_emonavi.optim.sharding.dtensor import whole
+
 CONFIGS = Path(__file__).parents[1] / "hf_emonavi" / "launch_files"
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
 _ZERO = pytest.mark.skipif(not HAS_DEEPSPEED, reason="the deepspeed extra is not installed")
@@ -137,11 +139,31 @@ def launch(engine, function, *args, **kwargs):
     return results
 
 
+def agreed(results):
+    """The result that every rank gave."""
+    assert all(result == results[0] for result in results), "the ranks ended unequal"
+    return results[0]
+
+
+def world_size():
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def whole_weights(trainer):
+    """The trained weights as this rank sees them. Every rank must ask."""
+    params = [param for param in trainer.model.parameters() if param.requires_grad]
+    gathered = contextlib.nullcontext()
+    if engine_of(trainer)[0] == "zero3":
+        gathered = importlib.import_module("deepspeed").zero.GatheredParameters(params)
+    with gathered:
+        return torch.cat([whole(param.detach()).flatten().cpu() for param in params]).tolist()
+
+
 def engine_of(trainer):
     """The engine that really trained, and on how many processes. Several settings start a lone one in silence."""
     if not dist.is_initialized():
         return "single", 1
-    assert dist.get_backend().endswith("nccl") if ON_GPU else "gloo" in dist.get_backend()
+    assert ("nccl" if ON_GPU else "gloo") in dist.get_backend()
     assert trainer.accelerator.num_processes == dist.get_world_size()
     model = trainer.model_wrapped
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):

@@ -34,6 +34,12 @@ class Block:
     grads: list[Tensor] = field(default_factory=list)
     directions: list[Tensor] = field(default_factory=list)  # where they are worked out before the backend's pass
 
+    def add(self, param: Tensor, state: State, weight: Tensor, grad: Tensor) -> None:
+        self.params.append(param)
+        self.states.append(state)
+        self.weights.append(weight)
+        self.grads.append(grad)
+
     def column(self, key: str) -> list[Tensor]:
         """Each tensor's buffer of this name, or none if they have none."""
         found = list(map(itemgetter(key), self.states)) if key in self.states[0] else []
@@ -97,8 +103,5 @@ def gather(part: Part, states: dict[Tensor, State], options: Options) -> list[Bl
         age = state["step"] if plain else (state["step"], state.get("fact_step"), state.get("factor_step"))
         key = (age, len(state), device, dtype, grad.dtype, dense, matrix, shards, sharded)
         block = blocks.get(key) or blocks.setdefault(key, Block(part, dense, matrix, shards))
-        block.params.append(param)
-        block.states.append(state)
-        block.weights.append(weight)
-        block.grads.append(grad)
+        block.add(param, state, weight, grad)
     return list(blocks.values())

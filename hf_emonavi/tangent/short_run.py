@@ -15,6 +15,7 @@ from transformers import set_seed
 
 from hf_emonavi.data.batches import Collator
 from hf_emonavi.optim import CLASSES
+from hf_emonavi.optim.groups import factor_named
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.trainable import build_model
 from hf_emonavi.tangent import Trace, trace
@@ -44,8 +45,9 @@ class Probed:
 
 
 class ShortRun:
-    """The trained tensors lie end to end in one vector, and a classifier's output layer in another: a tangent costs
-    far more per operation than per element. Dropout is off, so that a step's loss depends on the weights alone."""
+    """A tangent costs far more per operation than per element, so the trained tensors lie end to end in one vector,
+    and a classifier's output layer in another. Only LoRA's factors stay apart, for their matrix direction. Dropout
+    is off, so that a step's loss depends on the weights alone."""
 
     def __init__(self, job: Job, steps: int) -> None:
         set_seed(job.args.seed)
@@ -56,8 +58,10 @@ class ShortRun:
         self.parts: dict[str, Weights] = {}
         for name, param in self.model.named_parameters():
             if param.requires_grad:
-                self.parts.setdefault("head" if param in head else "body", {})[name] = param.detach()
+                part = name if factor_named(name) and param.ndim == 2 else "head" if param in head else "body"
+                self.parts.setdefault(part, {})[name] = param.detach()
         self.start = {part: torch.cat([w.flatten() for w in named.values()]) for part, named in self.parts.items()}
+        self.start |= {part: named[part].clone() for part, named in self.parts.items() if part in named}
         self.epoch_steps = math.ceil(len(job.corpus.train) / self.rows)
         self.collate = Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels))
 
@@ -66,7 +70,7 @@ class ShortRun:
         labels = batch.pop("labels")
         named: Weights = {}
         for part, originals in self.parts.items():
-            pieces = weights[part].split([w.numel() for w in originals.values()])
+            pieces = weights[part].flatten().split([w.numel() for w in originals.values()])
             named |= {name: piece.view_as(w) for (name, w), piece in zip(originals.items(), pieces, strict=True)}
         # The fused kernels of attention carry no tangent.
         plain = sdpa_kernel(SDPBackend.MATH)
@@ -104,7 +108,9 @@ class ShortRun:
     def train(self, member: str, multiplier: float = 1.0, **options: Any) -> float:
         """The held-out loss after a plain run with the real optimizer, at this multiple of the rate."""
         weights = {part: start.clone().requires_grad_() for part, start in self.start.items()}
-        optimizer = CLASSES[member]([{"params": [w], "head": part == "head"} for part, w in weights.items()], **options)
+        by_role = {head: [item for item in weights.items() if (item[0] == "head") == head] for head in (False, True)}
+        groups = [{"params": named, "head": head} for head, named in by_role.items() if named]
+        optimizer = CLASSES[member](groups, **options)
         optimizer.set_classes(self.classes)
         for group in optimizer.param_groups:
             group["lr"] *= multiplier
@@ -143,5 +149,5 @@ class ShortRun:
         traced = trace(loss_of, self.start, self.steps, watch=watch, **known | options)
         result = {part: weight.clone().requires_grad_() for part, weight in traced.value.items()}
         loss = self.held_out_loss(result)
-        slope = sum(float(w.grad @ traced.tangent[part]) for part, w in result.items() if w.grad is not None)
+        slope = sum(float((w.grad * traced.tangent[part]).sum()) for part, w in result.items() if w.grad is not None)
         return Probed(traced, course, loss, rate * slope)

@@ -142,11 +142,13 @@ def _step(run: Run, loss: Tensor, grads: Tensors, parts: Mapping[str, Part], opt
         name: {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}
         for name, state in run.states.items()
     }
-    blocks = [
-        Block(parts[name], matrix=g.ndim > 1, params=[w], states=[states[name]], weights=[w], grads=[g])
-        for name, w in weights.items()
-        if (g := grads.get(name)) is not None
-    ]
+    alike: dict[tuple[Any, ...], Block] = {}
+    for name, g in grads.items():
+        part, state = parts[name], states[name]
+        key = (part.group["head"], g.dtype, state["step"]) if part.rank_axes else (name,)  # factors are taken together
+        block = alike.setdefault(key, Block(part, matrix=g.ndim > 1))
+        block.add(weights[name], state, weights[name], g)
+    blocks = list(alike.values())
     step = Step(
         loss,
         blocks,

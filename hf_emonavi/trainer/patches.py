@@ -45,6 +45,7 @@ PATCHES: dict[str, tuple[str, Callable[..., Any]]] = {
     "evaluation_loop": (FOR_GOOD, wrappers.evaluation_loop),
     "save_model": (FOR_GOOD, wrappers.save_model),
     "create_model_card": (FOR_GOOD, wrappers.create_model_card),
+    "accelerator.prepare": (IN_TRAINING, wrappers.prepare),
     "accelerator.backward": (IN_TRAINING, wrappers.backward),
     "get_batch_samples": (IN_TRAINING, wrappers.count_labels),
     "_clip_grad_norm": (IN_TRAINING, wrappers.gradient_norm),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable
@@ -40,6 +41,18 @@ def create_optimizer(stock: Method, trainer: Trainer, *args: Any, **kwargs: Any)
         if not trainer.is_deepspeed_enabled:
             optimizer.find_lora(trainer.model.named_parameters())
     return optimizer
+
+
+def prepare(stock: Method, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate makes a unit of FSDP2 of the input and output embeddings, which fails where more modules share their
+    weight, as in T5. If it finds none, the root's unit takes them all."""
+    hidden = {}
+    if trainer.is_fsdp_enabled:
+        names = collections.Counter(param for _, param in trainer.model.named_parameters(remove_duplicate=False))
+        if max(names.values()) > 2:
+            hidden = dict.fromkeys(("get_input_embeddings", "get_output_embeddings"), lambda: None)
+    with substituted(vars(trainer.model), hidden):
+        return stock(*args, **kwargs)
 
 
 def backward(stock: Method, trainer: Trainer, loss: Tensor, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hf_emonavi.trainer import find_optimizer
 from tests import launch, tiny
 from tests.distributed import worker
 from tests.trainer.test_auto_stop import Mean, plateau_rows
-from tests.trainer.test_average import reloaded
+from tests.trainer.test_average import interrupted, reloaded
 
 pytestmark = pytest.mark.processes
 each_engine = pytest.mark.parametrize("engine", launch.ENGINES)
@@ -81,15 +82,18 @@ def test_deepspeeds_loss_scale_is_undone(tmp_path, alone, engine):
 
 
 def classify(folder):
-    world = int(os.environ.get("WORLD_SIZE", "1"))
-    given = {"use_cpu": False, "per_device_train_batch_size": 8 // world}
+    given = {"use_cpu": False, "per_device_train_batch_size": 8 // launch.world_size()}
     made = tiny.trained(folder, net=tiny.classifier(), data=tiny.labelled(tiny.rows()), **given)
-    return launch.engine_of(made)[0], tiny.logged(made, "emo/base_lr") + tiny.logged(made, "emo/head_lr")
+    return (
+        launch.engine_of(made)[0],
+        tiny.logged(made, "emo/base_lr") + tiny.logged(made, "emo/head_lr"),
+        launch.whole_weights(made),
+    )
 
 
 @pytest.mark.parametrize("engine", launch.SHARDED)
 def test_a_heads_rate_is_global_too(tmp_path, engine):
-    name, rates = launch.launch(engine, classify, tmp_path)[0]
+    name, rates, _ = launch.agreed(launch.launch(engine, classify, tmp_path))
     assert name == engine
     assert rates == pytest.approx(launch.launch("single", classify, tmp_path)[0][1], rel=1e-4)
 
@@ -110,19 +114,65 @@ def stop_on_unlike_losses(folder):
     net.register_forward_hook(lambda _, __, out: {"loss": out["loss"] + rank * 0.4 * torch.rand(())})
     given = {"max_steps": 3000, "optim_args": "auto_stop=True", "logging_steps": 3000, "use_cpu": False}
     made = tiny.trained(folder, net=net, data=plateau_rows(), **given)
-    return launch.engine_of(made), made.state.global_step, find_optimizer(made).stop_reason
+    return launch.engine_of(made), made.state.global_step, find_optimizer(made).stop_reason, launch.whole_weights(made)
 
 
 def test_ranks_with_unlike_losses_stop_together(tmp_path):
-    (result,) = set(launch.launch("ddp", stop_on_unlike_losses, tmp_path))
-    engine, step, reason = result
+    engine, step, reason, _ = launch.agreed(launch.launch("ddp", stop_on_unlike_losses, tmp_path))
     assert engine == ("ddp", launch.WORLD)
     assert step < 3000
     assert "settled" in reason
 
 
-def test_a_sharded_model_is_paced_by_its_whole_tensors(tmp_path):
-    alone, sharded = (worker.run(engine, tmp_path / engine, paced=True) for engine in ("single", "fsdp2"))
-    assert alone.eval_loss != worker.run("single", tmp_path / "plain").eval_loss
-    assert sharded.logged("emo/step_size") == pytest.approx(alone.logged("emo/step_size"), rel=1e-4)
-    assert sharded.eval_loss == pytest.approx(alone.eval_loss, rel=1e-4)
+def going_back(folder):
+    """The held-out losses at a snapshot, some steps later, and of the live and the averaged weights after a rewind."""
+    losses, snapshots = [], []
+
+    def act(state, control, **_):
+        optimizer = find_optimizer(made)
+        if state.global_step in (3, 6):
+            losses.append(made.evaluate()["eval_loss"])
+            snapshots.append(optimizer.snapshot())
+        if state.global_step == 6:
+            optimizer.train()
+            optimizer.rewind(snapshots[0])
+            with mock.patch.object(optimizer, "eval"):
+                losses.append(made.evaluate()["eval_loss"])
+            losses.append(made.evaluate()["eval_loss"])
+
+    given = {"use_cpu": False, "learning_rate": 0.01, "max_steps": 7, "callbacks": [tiny.at("on_step_end", act)]}
+    made = tiny.trainer(folder, tiny.model(lora=True), **given)
+    made.train()
+    return losses, launch.whole_weights(made)
+
+
+@pytest.mark.parametrize("engine", [launch.SHARDED[0], *launch.SHARDED[2:]])
+def test_going_back_reaches_the_model(tmp_path, engine):
+    (early, late, *after), _ = launch.agreed(launch.launch(engine, going_back, tmp_path))
+    assert after == [early, early] != [late, late]
+
+
+def load_after_an_interruption(folder):
+    made, other = interrupted(folder, use_cpu=False, learning_rate=0.01), tiny.model()
+    made.model.load_state_dict(other.state_dict())
+    made.save_model()
+    return tiny.weights(made.model).tolist()
+
+
+@pytest.mark.skipif(not launch.HAS_DEEPSPEED, reason="the deepspeed extra is not installed")
+def test_zero_too_saves_what_is_loaded_after_an_interruption(tmp_path):
+    launch.agreed(launch.launch("zero2", load_after_an_interruption, tmp_path))
+    assert torch.equal(tiny.weights(reloaded(tmp_path, False)), tiny.weights(tiny.model()))
+
+
+def t5(folder):
+    net = tiny.t5()
+    net.shared.weight.data *= 20  # as far above the other tensors as a pretrained T5's is
+    made = tiny.trained(folder, net=net, use_cpu=False, per_device_train_batch_size=8 // launch.world_size())
+    assert len(set(find_optimizer(made).scales)) > 1
+    return tiny.logged(made, "emo/step_size"), launch.whole_weights(made)
+
+
+def test_a_sharded_t5_has_the_rate_scales_of_its_whole_tensors(tmp_path):
+    alone, sharded = (launch.agreed(launch.launch(engine, t5, tmp_path)) for engine in ("single", "fsdp2"))
+    torch.testing.assert_close(sharded, alone, rtol=1e-4, atol=1e-4)

@@ -17,7 +17,7 @@ def each_member(folder):
     for name in NAMES:
         try:
             outcome = worker.train(folder, optim=name, max_steps=8)
-            results[name] = outcome.engine[0], [outcome.eval_loss, *outcome.logged("emo/step_size")]
+            results[name] = outcome.engine[0], [outcome.eval_loss, *outcome.logged("emo/step_size")], outcome.replica
         except ValueError as error:
             results[name] = str(error)
     return results
@@ -31,8 +31,8 @@ def alone(folder):
 @pytest.mark.parametrize("engine", [entry for entry in launch.ENGINES if "zero1" not in str(entry)])
 def test_equals_one_process_or_is_refused(tmp_path, tmp_path_factory, engine):
     expected = alone(tmp_path_factory.getbasetemp() / "family")
-    for name, result in launch.launch(engine, each_member, tmp_path)[0].items():
+    for name, result in launch.agreed(launch.launch(engine, each_member, tmp_path)).items():
         if engine == "ddp" or MEMBERS[NAMES[name]].elementwise:
-            assert result == (engine, pytest.approx(expected[name][1], rel=1e-4))
+            assert result[:2] == (engine, pytest.approx(expected[name][1], rel=1e-4))
         else:
             assert result.startswith(f"{name} cannot run under FSDP2 or ZeRO")

@@ -51,7 +51,7 @@ def test_deepspeed_settings_are_refused_by_name(tmp_path):
         },
         "autotp_size": {"tensor_parallel": {"autotp_size": 2}},
     }
-    messages = launch.launch("zero2", refusals, tmp_path, list(configs.values()))[0]
+    messages = launch.agreed(launch.launch("zero2", refusals, tmp_path, list(configs.values())))
     assert [name for name, message in zip(configs, messages, strict=True) if name not in message] == []
 
 

@@ -46,3 +46,16 @@ def test_a_ddp_checkpoint_resumes_on_another_number_of_processes(tmp_path, first
     torch.testing.assert_close(
         worker.saved_weights(tmp_path), worker.saved_weights(tmp_path / "straight"), rtol=0, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_fsdp2_goes_on_with_the_buffers_that_its_checkpoint_has(tmp_path, kind):
+    """As one of format 1 or 2 has both of Adam's moments, where a new optimizer would have the matrix direction's."""
+
+    def run(folder, **given):
+        flags, saving = ["--fsdp_state_dict_type", kind], {"save_strategy": "steps", "save_steps": 3}
+        return worker.run("fsdp2", folder, flags=flags, lora=True, max_steps=6, **saving, **given)
+
+    straight = run(tmp_path / "straight", optim_args="direction=adam, betas=(0.9, 0.999)")
+    resumed = run(tmp_path, resume=tmp_path / "straight" / "checkpoint-3")
+    assert (resumed.control, resumed.replica) == (straight.control, straight.replica)

@@ -1,7 +1,6 @@
 """What each rank runs."""
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ class Outcome:
     control: Any
     eval_loss: float
     collectives: int
-    replica: list[float] | None  # the weights, where every rank has all of them
+    replica: list[float]
 
     def logged(self, key):
         return [entry[key] for entry in self.history if "loss" in entry]
@@ -51,9 +50,7 @@ def spoiling(cls, faults):
 
 
 def train(folder, lora=False, dtype=torch.float32, dropout=0.0, subclass=False, faults=None, resume=None, **given):
-    if given.pop("paced", False):  # T5 itself has tied embeddings that Accelerate cannot shard
-        mock.patch("hf_emonavi.optim.groups.FAR_ABOVE", 0).start()
-    world = int(os.environ.get("WORLD_SIZE", "1"))
+    world = launch.world_size()
     accumulation = given.setdefault("gradient_accumulation_steps", 2)
     given = {
         "use_cpu": False,
@@ -73,7 +70,7 @@ def train(folder, lora=False, dtype=torch.float32, dropout=0.0, subclass=False, 
     eval_loss = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     engine = launch.engine_of(trainer)
-    replica = tiny.weights(trainer.model).tolist() if engine[0] in ("ddp", "zero1", "zero2") else None
+    replica = launch.whole_weights(trainer)
     return Outcome(engine, trainer.state.log_history, control, eval_loss, watched.all_reduce.call_count, replica)
 
 

@@ -1,5 +1,7 @@
 """The matrix direction for LoRA's factors, and going back."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -87,7 +89,8 @@ def test_stacks_equal_the_reference_and_resume_exactly(rank, width, dtype, toler
     options = {"lr": 0.05, "direction": "matrix", "weight_decay": 0.1}
     whole, reference, resumed = (factors(rank, width, dtype) for _ in range(3))
     train(EmoNavi(whole.items(), **options), range(6))
-    train(EmoNavi(reference.items(), path="reference", **options), range(6))
+    with mock.patch("hf_emonavi.optim.backends.factors.CPU_BATCH", 0):  # one factor at a time
+        train(EmoNavi(reference.items(), path="reference", **options), range(6))
     torch.testing.assert_close(whole, reference, rtol=tolerance, atol=tolerance)
     optimizer = EmoNavi(resumed.values())
     optimizer.load_state_dict(train(EmoNavi(resumed.items(), **options), range(3)).state_dict())

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from hf_emonavi import EmoNavi
 from hf_emonavi.optim import CLASSES
 from hf_emonavi.tangent import trace
 
@@ -97,3 +98,30 @@ def test_memory_does_not_grow_with_the_steps():
 def test_bad_arguments_are_named(given, message):
     with pytest.raises(ValueError, match=message):
         trace(loss_of, START, **{"steps": 3, **given})
+
+
+@pytest.mark.parametrize("wrt", ["lr", "weight_decay"])
+def test_through_the_matrix_direction(wrt):
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(2, 12, 8, 5, dtype=torch.float64)
+    start = {"x.lora_A": torch.randn(2, 5).double(), "x.lora_B": torch.zeros(5, 2).double()}
+
+    def loss_of(weights, step):
+        return (inputs[step] @ weights["x.lora_A"].T @ weights["x.lora_B"].T - targets[step]).square().mean()
+
+    def trained(shift):
+        weights = {name: weight.clone().requires_grad_() for name, weight in start.items()}
+        optimizer = EmoNavi(weights.items(), **{**options, wrt: options[wrt] + shift})
+        for step in range(6):
+            optimizer.zero_grad()
+            (loss := loss_of(weights, step)).backward()
+            optimizer.step(lambda loss=loss: loss)
+        optimizer.eval()
+        assert optimizer.uses_matrix_direction()
+        return {name: weight.detach() for name, weight in weights.items()}
+
+    options = {"lr": 0.05, "weight_decay": 0.1, "direction": "matrix"}
+    traced, higher, lower = trace(loss_of, start, 6, wrt, **options), trained(1e-6), trained(-1e-6)
+    torch.testing.assert_close(traced.value, trained(0))
+    expected = {name: (higher[name] - lower[name]) / 2e-6 for name in start}
+    torch.testing.assert_close(traced.tangent, expected, rtol=1e-4, atol=1e-6)

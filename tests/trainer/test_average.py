@@ -116,3 +116,22 @@ def test_an_interrupted_trainer_resumes_itself_exactly(tmp_path):
         made.train()
     made.train(resume_from_checkpoint=True)
     assert torch.equal(tiny.weights(made.model), tiny.weights(tiny.trained(tmp_path).model))
+
+
+def interrupted(folder, **given):
+    def interrupt(state, control, **_):
+        if state.global_step == 3:
+            raise KeyboardInterrupt
+
+    made = tiny.trainer(folder, callbacks=[tiny.at("on_step_end", interrupt)], **given)
+    with pytest.raises(KeyboardInterrupt):
+        made.train()
+    return made
+
+
+def test_weights_that_are_loaded_after_an_interruption_are_the_ones_evaluated_and_saved(tmp_path):
+    made, other = interrupted(tmp_path), tiny.model()
+    made.model.load_state_dict(other.state_dict())
+    assert made.evaluate()["eval_loss"] == pytest.approx(tiny.held_out_loss(other), abs=1e-6)
+    made.save_model()
+    assert torch.equal(tiny.weights(reloaded(tmp_path, False)), tiny.weights(other))

@@ -47,8 +47,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 def with_directions(block: Block, move: Move) -> Iterator[Block]:
     """The block in batches, each with its `directions`. Their momentum and column sizes have been advanced."""
     device, dtype = block.weights[0].device, block.weights[0].dtype
-    limit = 0 if move.options.path == "reference" else CPU_BATCH if device.type == "cpu" else DEVICE_BATCH
-    for kinds in _batches(block, limit):
+    for kinds in _batches(block, CPU_BATCH if device.type == "cpu" else DEVICE_BATCH):
         batch = block.only([row for rows in kinds.values() for row in rows])
         likes = [block.params[rows[0]] for rows in kinds.values()]
         grads = batch.grads
