@@ -1,11 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
-DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 BUILT_FROM := pyproject.toml constraints.txt $(wildcard hf_emonavi/optim/backends/*.c)
 
-.PHONY: demo test gpu
+.PHONY: demo test gpu rehearse
 
 demo: $(VENV)/.demo
 	$(BIN)/python demo/run.py
@@ -14,15 +13,18 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# On a machine with CUDA: every test that can use it, then the benchmarks. docs/quality.md says what DATA holds.
-gpu: $(VENV)/.test
-	$(MAKE) test PYTEST_ARGS='-m "gpu or processes"'
-	$(BIN)/python -m benchmarks.step --device cuda --model 1B
-	$(BIN)/python -m benchmarks.step --device cuda --model 8B
-	$(BIN)/python -m benchmarks.memory --device cuda
-	$(BIN)/python -m benchmarks.recipe_speed --data $(DATA)/gsm8k --steps 200
-	$(BIN)/python -m benchmarks.narrow --data $(DATA)
-	$(BIN)/python -m benchmarks.quality gpu --data $(DATA) --results runs/quality
+# On a machine with CUDA, with whatever Python it has: this installs nothing.
+gpu:
+	$(PYTHON) -m benchmarks.gpu --results benchmarks/results/gpu.json
+	$(PYTHON) -m benchmarks.gpu --docs benchmarks/results/gpu.json
+
+# The same command on a simulated device.
+rehearse: $(VENV)/.test $(VENV)/triton
+	EMONAVI_SIMULATE=1 PYTHONPATH="$(abspath $(VENV)/triton)" $(BIN)/python -m benchmarks.gpu --results runs/rehearsal.json
+
+# Triton stays out of the environment, where DeepSpeed would try to use it.
+$(VENV)/triton: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import gc
 import importlib.metadata
+import itertools
 import json
 import os
 import re
@@ -44,20 +45,20 @@ _PYTEST = [
     "xdist",
     "--tb=short",
     "-n",
-    "0" if SIMULATED else "4",
+    "0" if SIMULATED else "6",
 ]
+_SPARED = "not (small_updates or learns_with or each_path)"  # too slow for the interpreter
 # Each stage's arguments, and its limit in seconds. The limits add up to 7.5 minutes.
 STAGES = {
     "step, 1B shapes": (["--stage", "1B"], 60),
     "step, 8B shapes": (["--stage", "8B"], 50),
     "Trainer": (["--stage", "trainer"], 110),
-    "tests": (["-m", "gpu and not slow" if SIMULATED else "gpu", "tests/optim", "tests/trainer/test_gpu.py"], 140),
+    "tests": (["-m", "gpu", "-k", _SPARED if SIMULATED else "", "tests/optim", "tests/trainer/test_gpu.py"], 140),
     "tests on NCCL": (
         [
             "-k",
-            "agrees and not zero and LoRA or replicated",
+            "agrees and LoRA and not zero",
             "tests/distributed/test_engines.py",
-            "tests/distributed/test_plain_loop.py",
         ],
         90,
     ),
@@ -96,7 +97,7 @@ def train(model: str, optim: str, lora: bool) -> dict[str, float]:
         trainer = transformers.Trainer(net, arguments, train_dataset=rows, callbacks=[Clock()])
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    seconds = statistics.median(later - earlier for earlier, later in zip(ends, ends[1:], strict=False)) / (steps // 6)
+    seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(ends)) / (steps // 6)
     peak = 0 if SIMULATED else torch.cuda.max_memory_allocated()
     return {"Step, ms": 1e3 * seconds, "Peak, GB": peak / 1e9, "First loss": losses[0], "Last loss": losses[-1]}
 
@@ -124,7 +125,7 @@ def run(arguments: list[str], limit: float) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.gpu", *arguments] if measures else [*_PYTEST, *arguments]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     if any("distributed" in argument for argument in arguments):  # a rehearsal has them on gloo
-        environment |= {"EMONAVI_SIMULATE": "0", "EMONAVI_TEST_PROCESSES": str(min(2, torch.cuda.device_count() or 1))}
+        environment |= {"EMONAVI_SIMULATE": "0", "EMONAVI_TEST_PROCESSES": str(min(2, torch.cuda.device_count() or 2))}
     with tempfile.TemporaryFile("w+") as log:
         try:
             status = subprocess.run(

@@ -75,6 +75,9 @@ def with_directions(block: Block, move: Move) -> Iterator[Block]:
                     values, flat = flat.tensor_split([count * shape.numel()])
                     dither.write(targets[first : first + count], values, key)
                     first += count
+            elif move.options.path == "reference":  # a foreach copy would lose a tangent
+                for target, values in zip(targets, _unflatten_dense_tensors(flat, targets), strict=True):
+                    target.copy_(values)
             else:
                 torch._foreach_copy_(targets, _unflatten_dense_tensors(flat, targets))
         del g, momentum
