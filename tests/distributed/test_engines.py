@@ -166,9 +166,10 @@ def test_zero_too_saves_what_is_loaded_after_an_interruption(tmp_path):
 
 
 def t5(folder):
-    net = tiny.t5().double()
+    net = tiny.t5()
     net.shared.weight.data *= 20  # as far above the other tensors as a pretrained T5's is
-    made = tiny.trained(folder, net=net, use_cpu=False, per_device_train_batch_size=8 // launch.world_size())
+    data = [{**row, "labels": row["input_ids"]} for row in tiny.rows()]  # T5 gives each rank the mean of its own
+    made = tiny.trained(folder, net=net, data=data, use_cpu=False, per_device_train_batch_size=8 // launch.world_size())
     assert len(set(find_optimizer(made).scales)) > 1
     return tiny.logged(made, "emo/step_size"), launch.whole_weights(made)
 
