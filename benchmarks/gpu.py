@@ -27,7 +27,7 @@ from typing import Any
 import torch
 
 from benchmarks import step
-from benchmarks.shapes import MODELS, RANK
+from benchmarks.shapes import llama
 
 ROOT = Path(__file__).parents[1]
 SIMULATED = os.environ.get("EMONAVI_SIMULATE") == "1"
@@ -47,7 +47,8 @@ _PYTEST = [
     "-n",
     "0" if SIMULATED else "6",
 ]
-_SPARED = "not (small_updates or learns_with or each_path)"  # too slow for the interpreter
+# Too slow for Triton's interpreter.
+_SPARED = "not (small_updates or learns_with or each_path or resume_is_exact or golden or test_family)"
 # Each stage's arguments, and its limit in seconds. The limits add up to 7.5 minutes.
 STAGES = {
     "step, 1B shapes": (["--stage", "1B"], 60),
@@ -68,19 +69,11 @@ STAGES = {
 def train(model: str, optim: str, lora: bool) -> dict[str, float]:
     """A random Llama learns to count, on 8 rows of 1,024 tokens a step, under bf16 autocast."""
     import transformers
-    from peft import LoraConfig, get_peft_model
 
-    (vocabulary, tied, hidden, key, mlp, blocks), length, steps = MODELS[model], *((16, 6) if SIMULATED else (1024, 30))
-    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": blocks}
-    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": key // 64}
+    length, steps = (16, 6) if SIMULATED else (1024, 30)
     transformers.set_seed(0)
     with torch.device(DEVICE):
-        config = transformers.LlamaConfig(tie_word_embeddings=tied, use_cache=False, **sizes, **heads)
-        net: Any = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16 if lora else torch.float32
-        )
-    if lora:
-        net = get_peft_model(net, LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM"))
+        net = llama(model, lora)
     rows = [dict.fromkeys(("input_ids", "labels"), (first + torch.arange(length)) % 96) for first in range(8 * steps)]
     ends: list[float] = []
 

@@ -42,6 +42,23 @@ def shapes_of(model: str, blocks: int | None = None) -> tuple[Shapes, Shapes]:
     return lora, full | {"norm": (hidden,)}
 
 
+def llama(model: str, lora: bool) -> Any:
+    """With random weights: in float32, or in bf16 under float32 adapters."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    vocabulary, tied, hidden, key, mlp, blocks = MODELS[model]
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": blocks}
+    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": key // 64}
+    config = LlamaConfig(tie_word_embeddings=tied, use_cache=False, **sizes, **heads)
+    # Torch's fused attention has a slow backward pass in bf16 on a CPU.
+    attention = "eager" if torch.get_default_device().type == "cpu" else "sdpa"
+    net = AutoModelForCausalLM.from_config(
+        config, dtype=torch.bfloat16 if lora else torch.float32, attn_implementation=attention
+    )
+    return get_peft_model(net, LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM")) if lora else net
+
+
 def as_trainer_groups(params: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
     """Trainer keeps the norms apart, as they take no decay."""
     groups = ([item for item in params.items() if item[1].ndim == axes] for axes in (2, 1))

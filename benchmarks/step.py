@@ -1,12 +1,13 @@
 """Time `observe` plus `step` against `clip_grad_norm_` plus fused AdamW in float32, on a model's shapes.
 
-python -m benchmarks.step [--device cuda] [--model 1B] [--peers | --family]
+python -m benchmarks.step [--device cuda] [--model 1B] [--peers | --family | --share]
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.shapes import MODELS, Shapes, shapes_of
+from benchmarks.shapes import MODELS, Shapes, llama, shapes_of
 from hf_emonavi.optim import CLASSES, EmoNavi
 
 BYTES_NEEDED = 42  # per parameter: the source of the gradients, the baseline and us
@@ -121,6 +122,24 @@ def measure(makers: dict[str, Maker], model: str, device: str, rounds: int) -> T
     return table
 
 
+def share_of_training(model: str, rounds: int) -> float:
+    """What the matrix direction adds to Adam's, as a share of a whole LoRA step on 4 rows of 256 tokens, on a CPU."""
+    net, ids = llama(model, lora=True), torch.arange(1024).view(4, 256) % MODELS[model].vocabulary
+    trained = {name: param for name, param in net.named_parameters() if param.requires_grad}
+    steps, shares = [emonavi(trained, direction=direction) for direction in ("adam", "matrix")], []
+    for _ in range(1 + rounds):
+        net.zero_grad()
+        times = [clock("cpu")]
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = net(input_ids=ids, labels=ids).loss
+        for part in (loss.backward, *steps):
+            part()
+            times.append(clock("cpu"))
+        passes, adam, matrix = (later - earlier for earlier, later in itertools.pairwise(times))
+        shares.append((matrix - adam) / (passes + matrix))
+    return statistics.median(shares[1:])
+
+
 def markdown(corner: str, table: Table) -> str:
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
     rows = [[name, *(f"{row[c]:,.2f}" if c in row else "" for c in columns)] for name, row in table.items()]
@@ -134,7 +153,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="LoRA gets three times as many")
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     parser.add_argument("--family", action="store_true", help="time the nine members instead")
+    parser.add_argument("--share", action="store_true", help="the matrix direction's share of a training step instead")
     args = parser.parse_args()
+    if args.share:
+        print(f"The matrix direction takes {share_of_training(args.model, args.rounds):.1%} of a training step.")
+        return
     family = {cls.__name__: functools.partial(emonavi, cls=cls, direction="adam") for cls in CLASSES.values()}
     makers = family if args.family else OURS | (peers() if args.peers else {})
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"

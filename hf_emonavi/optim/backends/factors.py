@@ -17,7 +17,7 @@ from hf_emonavi.optim.matrix import Kind
 from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.sharding import dtensor
 
-CPU_BATCH, DEVICE_BATCH = 2**20, 3 * 2**24  # elements; the temporaries are three times that
+CPU_BATCH, DEVICE_BATCH = 2**21, 3 * 2**24  # elements; the temporaries are three times that
 
 
 def _batches(block: Block, limit: int) -> Iterator[dict[Kind, list[int]]]:
