@@ -94,7 +94,7 @@ class EmoNavi(torch.optim.Optimizer):
     def find_lora(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
         """Mark LoRA's factors for the matrix direction, by the names that PEFT gives them."""
         if found := {param: factor for name, param in named_parameters if (factor := groups.factor_named(name))}:
-            known = itertools.zip_longest(self._params(), self.factors, fillvalue="")
+            known = zip(self._params(), itertools.chain(self.factors, itertools.repeat("")), strict=False)
             self.factors = tuple(found.get(param, factor) for param, factor in known)
 
     def pace_by_size(self, params: Iterable[Tensor]) -> None:

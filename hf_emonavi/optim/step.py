@@ -131,7 +131,8 @@ class Step:
         for block in blocks:
             if self.options.use_shadow:
                 _pull_to_shadow(block, self.control)
-            divisor = self._divisor.to(block.weights[0].device) if self.deferred else self._divisor
+            divisor = self._divisor
+            divisor = divisor.to(block.weights[0].device) if isinstance(divisor, Tensor) else divisor
             move = Move.of(block, self.control, divisor, self.options)
             self._count(block, move)
             for batch in factors.with_directions(block, move) if block.part.rank_axes else [block]:

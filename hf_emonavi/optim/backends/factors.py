@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def with_directions(block: Block, move: Move) -> Iterator[Block]:
     device, dtype = block.weights[0].device, block.weights[0].dtype
     for kinds in _batches(block, CPU_BATCH if device.type == "cpu" else DEVICE_BATCH):
         batch = block.only([row for rows in kinds.values() for row in rows])
-        likes = [block.params[rows[0]] for rows in kinds.values()]
+        likes: list[Any] = [block.params[rows[0]] for rows in kinds.values()]
         grads = batch.grads
         if isinstance(likes[0], DTensor):  # every process works out the whole direction, and applies its share
             shards = ([block.grads[row] for row in rows] for rows in kinds.values())
