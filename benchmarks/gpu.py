@@ -28,6 +28,7 @@ import torch
 
 from benchmarks import step
 from benchmarks.shapes import llama
+from hf_emonavi.optim.backends import gpu
 
 ROOT = Path(__file__).parents[1]
 SIMULATED = os.environ.get("EMONAVI_SIMULATE") == "1"
@@ -98,10 +99,11 @@ def train(model: str, optim: str, lora: bool) -> dict[str, float]:
 def stage(name: str) -> step.Table:
     if SIMULATED:
         importlib.import_module("tests.devices")
+        gpu.CHUNK = 2**15  # the interpreter is slow with many programs
     if (paths := step.EmoNavi([torch.ones(8, device=DEVICE, requires_grad=True)]).paths()) != ["triton"]:
         raise SystemExit(f"The default path here is {paths[0]}.")
     if name != "trainer":
-        return step.measure(step.OURS, "tiny" if SIMULATED else name, DEVICE, rounds=1 if SIMULATED else 5)
+        return step.measure(step.OURS, "tiny" if SIMULATED else name, DEVICE, rounds=1 if SIMULATED else 11)
     table = {}
     for lora in (True, False):
         for optim in ("adamw_torch_fused", "emonavi"):

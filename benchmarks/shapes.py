@@ -21,7 +21,7 @@ class Llama(NamedTuple):
 
 # SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, and one for rehearsals.
 MODELS = {
-    "tiny": Llama(96, True, 128, 64, 192, 1),
+    "tiny": Llama(96, True, 64, 64, 72, 1),
     "135M": Llama(49152, True, 576, 192, 1536, 30),
     "1B": Llama(128256, True, 2048, 512, 8192, 16),
     "8B": Llama(128256, False, 4096, 1024, 14336, 32),

@@ -112,7 +112,7 @@ def measure(makers: dict[str, Maker], model: str, device: str, rounds: int) -> T
         baseline, times = timer(ADAMW, grads, torch.float32, device), []
         for name in (name for name in makers if name != MATRIX or shapes is lora):
             timed = timer(makers[name], grads, dtype, device)
-            pairs = [(baseline(), timed()) for _ in range(rounds * (3 if shapes is lora else 1))]
+            pairs = [(baseline(), timed()) for _ in range(rounds)]
             table[name][case] = statistics.median(ours / theirs for theirs, ours in pairs)
             times += [theirs for theirs, _ in pairs]
             del timed
@@ -150,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--model", default="135M", choices=MODELS, help="whose shapes to use")
-    parser.add_argument("--rounds", type=int, default=7, help="LoRA gets three times as many")
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     parser.add_argument("--family", action="store_true", help="time the nine members instead")
     parser.add_argument("--share", action="store_true", help="the matrix direction's share of a training step instead")

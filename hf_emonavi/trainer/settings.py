@@ -19,11 +19,10 @@ TRAINER_SWITCHES = ("auto_stop", "keep_schedule")
 POLICY_GRADIENT = ("GRPO", "RLOO", "PPO", "GMPO", "SDPO", "GSPO")
 
 _ARGUMENTS = {
-    "lr": ("learning_rate",),
-    "betas": ("adam_beta1", "adam_beta2"),
-    "eps": ("adam_epsilon",),
-    "weight_decay": ("weight_decay",),
-    "max_grad_norm": ("max_grad_norm",),
+    "lr": "learning_rate",
+    "eps": "adam_epsilon",
+    "weight_decay": "weight_decay",
+    "max_grad_norm": "max_grad_norm",
 }
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -83,15 +82,16 @@ def resolve(args: TrainingArguments, own: Options | None = None) -> Settings:
     auto_stop, keep_schedule = (checked(name, given.pop(name, False)) for name in TRAINER_SWITCHES)
     typed = given.keys() - {"max_grad_norm", "signed_loss"}
     member = own.member if own else member_of(args.optim) or "navi"
-    usual = build({"preset": given.get("preset", "default")}, member)
-    for option, names in _ARGUMENTS.items():
-        if option not in given and any(_is_set(args, name) for name in names):
-            betas = zip(names, usual.betas, strict=False)
-            values = [getattr(args, name) if _is_set(args, name) else beta for name, beta in betas]
-            given[option] = values if option == "betas" else values[0]
+    for option, name in _ARGUMENTS.items():
+        if _is_set(args, name):
+            given.setdefault(option, getattr(args, name))
     if any(name in cls.__name__ for cls in type(args).__mro__ for name in POLICY_GRADIENT):
         given.setdefault("signed_loss", True)
     options = build({"fallback_lr": args.learning_rate, **given}, member)
+    if "betas" not in given:  # one that was not typed keeps the default that the other options imply
+        pairs = zip(("adam_beta1", "adam_beta2"), options.betas, strict=True)
+        betas = [getattr(args, name) if _is_set(args, name) else beta for name, beta in pairs]
+        options = dataclasses.replace(options, betas=checked("betas", betas))
     rate_is_set = "lr" in given and options.lr is not None
     if own is not None:
         if lost := sorted(name for name in typed if name == "preset" or getattr(options, name) != getattr(own, name)):

@@ -7,6 +7,8 @@ import json
 import logging
 import pickle
 import pickletools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 import hf_emonavi
 from hf_emonavi import EmoNavi, EmoNaviTrainer
 from hf_emonavi.trainer import find_optimizer, mark_as_set, resolve
+from hf_emonavi.trainer.patches import PATCHES
 from hf_emonavi.trainer.settings import parse_optim_args
 from tests import tiny
 
@@ -230,3 +233,11 @@ def test_a_rate_counts_if_it_is_assigned_later_but_not_if_a_parser_or_set_optimi
     made = [assigned, *(parse(["--optim", "emonavi", *flags])[0] for flags in (["--learning_rate", "5e-5"], []))]
     made.append(tiny.arguments(tmp_path).set_optimizer("emonavi"))
     assert [resolve(args).options.lr for args in made] == [5e-5, 5e-5, None, None]
+
+
+def test_the_docs_list_every_wrapped_method():
+    table = (
+        (Path(__file__).parents[2] / "docs" / "trainer.md").read_text(encoding="utf-8").partition("| When | Method")[2]
+    )
+    listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(.+?)`", row.split("|")[2])]
+    assert sorted(listed) == sorted([*PATCHES, "TrainingArguments.__post_init__"])
