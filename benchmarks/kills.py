@@ -79,7 +79,11 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    slow = ["hf_emonavi.cli.train", "transformers.models.llama.modeling_llama", "matplotlib.backends.backend_svg"]
+    slow = [
+        "hf_emonavi.recipes.finetune",
+        "transformers.models.llama.modeling_llama",
+        "matplotlib.backends.backend_svg",
+    ]
     multiprocessing.set_forkserver_preload(["tests.recipes.forks", "matplotlib.figure", *slow])
     with tempfile.TemporaryDirectory() as root:
         right, moments = survive_kills(Path(root), args.kills, args.seed, COMMANDS)

@@ -63,7 +63,7 @@ def run_recipe(recipe: str, folder: Path, flags: list[str], stage: str = "", lau
             status = subprocess.run([*command, *flags], stdout=file, stderr=subprocess.STDOUT).returncode
     else:
         forks = multiprocessing.get_context("forkserver")
-        forks.set_forkserver_preload(["hf_emonavi.cli.train", "matplotlib.figure"])
+        forks.set_forkserver_preload(["hf_emonavi.recipes.finetune", "matplotlib.figure"])
         process = forks.Process(target=_logged, args=([recipe, *flags], log))
         process.start()
         process.join()

@@ -5,13 +5,13 @@ import dataclasses
 import itertools
 import json
 import logging
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hf_emonavi.data.labels import classes
+from hf_emonavi import console
+from hf_emonavi.data.labels import are_quantities, classes
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.paths import Part, find_parts
@@ -21,7 +21,7 @@ from hf_emonavi.errors import UserError
 logger = logging.getLogger(__name__)
 
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
-NOT_SHOWN = ("train_file", "eval_file", "dataset_eval_split", "shard")
+NOT_SHOWN = ("train_file", "eval_file", "dataset_eval_split", "shard", "dpo_beta")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -78,44 +78,36 @@ def _print_rows(parts: Sequence[Part], options: DataOptions) -> None:
             empty += 1
     if not kept:
         raise UserError(f"{name}: {NOTHING_TO_TRAIN}")
-    labels = classes(counts, name)
+    labels = [] if options.regression or are_quantities(counts) else classes(counts, name)
     left_out = f"; {empty:,} more left out, as the prompt, response, text or label is empty" if empty else ""
     with_labels = f", with {len(labels):,} labels ({listed(labels)})" if labels else ""
     logger.info("%s: %s rows%s%s.", name, f"{kept:,}", with_labels, left_out)
 
 
 def _print_sequences(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> None:
-    tokenizer, labels, examples, name = _tokenized(parts, options, model, revision)
-    tokens = Counter[bool]()
-    for number, example in enumerate(examples.dataset, 1):
-        ids = example["input_ids"]
-        trained = [False] * len(ids) if labels else [label >= 0 for label in example["labels"]]
-        tokens.update(trained)
-        shown: dict[str, Any] = {"pieces": list(_pieces(tokenizer, ids, trained))}
-        shown |= {"label": labels[example["labels"][0]]} if labels else {}
-        if sys.stdout.isatty():
-            print(f"{DIM}--- {number}: {len(ids):,} tokens{RESET}\n{_coloured(shown)}")
-        else:
-            _print_json(shown)
-    share = "" if labels else f", of which {tokens[True]:,} are trained"
-    logger.info("%s: %s. %s tokens%s.", name, examples.summary, f"{tokens.total():,}", share)
-
-
-def _tokenized(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> tuple[Any, ...]:
     # These take seconds to import.
     from hf_emonavi.data.sources import load_source
-    from hf_emonavi.data.tokens import Encoder, tokenize
+    from hf_emonavi.data.tokens import IGNORED
     from hf_emonavi.models.base import LONGEST_CHAT, BaseModel
-    from hf_emonavi.tasks.chat import settle_template
+    from hf_emonavi.tasks.registry import choose
 
     source = load_source(parts, options.columns(), options.separator)
-    labels = source.labels()
     base = BaseModel(model, revision, max_length=options.max_length)
-    if source.kind() == "chat":
+    if source.kind() == "chat" and not base.config.is_encoder_decoder:
         base.default_length = LONGEST_CHAT
-    settle_template(options, source, base.tokenizer, chat=False)
-    encoder = Encoder(base.tokenizer, base.max_length(), labels, options.last_turn_only)
-    return base.tokenizer, labels, tokenize(source.rows, encoder, source.name), source.name
+    task = choose(source, base.config, options).for_rows(source, base.config, ())
+    tokens, number = Counter[bool](), 0
+    for example in task.examples(source, base.tokenizer, base.max_length(), options):
+        for ids, labels, notes in task.sequences(example):
+            trained, number = [label != IGNORED for label in labels], number + 1
+            tokens.update(trained)
+            shown: dict[str, Any] = {"pieces": list(_pieces(base.tokenizer, ids, trained)), **notes}
+            if sys.stdout.isatty():
+                print(f"{DIM}--- {number}: {len(ids):,} tokens{RESET}\n{_coloured(shown)}")
+            else:
+                _print_json(shown)
+    share = "" if task.labels else f", of which {tokens[True]:,} are trained"
+    logger.info("%s tokens%s.", f"{tokens.total():,}", share)
 
 
 def _pieces(tokenizer: Any, ids: list[int], trained: list[bool]) -> Iterator[dict[str, Any]]:
@@ -131,6 +123,7 @@ def _pieces(tokenizer: Any, ids: list[int], trained: list[bool]) -> Iterator[dic
 def _coloured(shown: dict[str, Any]) -> str:
     """Control characters in the data are spelt out, so that they cannot steer the terminal."""
     pieces = [(piece["text"], piece["trained"]) for piece in shown["pieces"]]
-    pieces += [("\nlabel: ", False), (shown["label"], True)] if "label" in shown else []
-    safe = [(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], text), on) for text, on in pieces]
+    for name in shown.keys() - {"pieces"}:
+        pieces += [(f"\n{name}: ", False), (shown[name], True)]
+    safe = [(console.harmless(text), on) for text, on in pieces]
     return "".join(f"{GREEN}{text}{RESET}" if on else text for text, on in safe)

@@ -1,87 +1,52 @@
-"""Try a result: `emonavi generate RUN --prompt TEXT`."""
+"""`emonavi generate`: answer a prompt, or a file of them."""
 
 import argparse
+import json
+import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
-from transformers import PreTrainedTokenizerBase, set_seed
+from hf_emonavi.cli.trying import Responder, add_decoding_arguments, add_model_arguments, show
+from hf_emonavi.errors import UserError
 
-from hf_emonavi.errors import UserError, require_at_least
-from hf_emonavi.recipes.trained import open_trained
+logger = logging.getLogger(__name__)
 
-
-def classify(model: Any, tokenizer: PreTrainedTokenizerBase, text: str) -> str:
-    """The likeliest label."""
-    limit = min(getattr(model.config, "max_position_embeddings", 1 << 20), tokenizer.model_max_length)
-    ids = tokenizer(text, truncation=True, max_length=limit, return_tensors="pt")["input_ids"]
-    if not ids.numel():
-        raise UserError("The prompt is empty.")
-    with torch.no_grad():
-        return str(model.config.id2label[int(model(input_ids=ids.to(model.device)).logits.argmax())])
-
-
-def answer(
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: str,
-    *,
-    chat: bool = True,
-    system: str | None = None,
-    max_new_tokens: int = 256,
-    temperature: float = 0.0,
-) -> str:
-    """The reply to a prompt as training formats it, or with `chat=False` the continuation of a text."""
-    if chat:
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    length = inputs["input_ids"].shape[1]
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or length + max_new_tokens
-    if not 0 < length < limit:
-        raise UserError(f"The prompt has {length} tokens, and this model takes 1 to {limit - 1}.")
-    output = model.generate(
-        input_ids=inputs["input_ids"].to(model.device),
-        attention_mask=inputs["attention_mask"].to(model.device),
-        max_new_tokens=min(max_new_tokens, limit - length),
-        pad_token_id=tokenizer.eos_token_id,
-        use_cache=True,
-        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
-    )
-    return str(tokenizer.decode(output[0, length:], skip_special_tokens=True))
+PROMPTS_AT_ONCE = 64  # Their answers are printed before the next are begun.
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="emonavi generate", description="Try the result of a run.")
-    parser.add_argument("run", type=Path, help="a run's --output_dir, or one of its checkpoints")
-    parser.add_argument("--prompt", required=True)
-    parser.add_argument("--system")
-    parser.add_argument("--max_new_tokens", type=int, default=256)
-    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
-    parser.add_argument("--seed", type=int, help="for a temperature above 0")
+    parser = argparse.ArgumentParser(prog="emonavi generate", description="Answer a prompt, or a file of them.")
+    add_model_arguments(parser)
+    asked = parser.add_mutually_exclusive_group(required=True)
+    asked.add_argument("--prompt")
+    asked.add_argument("--prompts_file", type=Path, help="a prompt on each line, or any data file; prints JSON Lines")
+    parser.add_argument("--prompt_column", help="the file's column of prompts, unless it has a usual name")
+    parser.add_argument("--pair", help="the second text, for a model of pairs")
+    add_decoding_arguments(parser, max_new_tokens=256)
     args = parser.parse_args(argv)
-    require_at_least(1, max_new_tokens=args.max_new_tokens)
-    require_at_least(0, temperature=args.temperature)
-    if args.seed is not None:
-        set_seed(args.seed)
-    trained = open_trained(args.run)
-    model, tokenizer, record = trained.load(), trained.tokenizer, trained.record
-    if trained.task.labels:
-        print(classify(model, tokenizer, args.prompt))
+    respond = Responder(args)
+
+    from hf_emonavi.recipes.prompts import read_prompts
+    from hf_emonavi.tasks.task import Prompt
+
+    classifies = bool(respond.trained.task.labels)
+    if args.prompts_file:
+        prompts = read_prompts(args.prompts_file.expanduser(), args.prompt_column, respond.opening)
+        for first in range(0, len(prompts), PROMPTS_AT_ONCE):
+            part = prompts[first : first + PROMPTS_AT_ONCE]
+            for prompt, answer in zip(part, respond(part), strict=True):
+                row = {"prompt": prompt.text, "label" if classifies else "response": answer.text}
+                row |= {} if answer.confidence is None else {"confidence": round(answer.confidence, 4)}
+                print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"), flush=True)
         return 0
-    chat = bool(tokenizer.chat_template) and record.chat is not False
-    print(
-        answer(
-            model,
-            tokenizer,
-            args.prompt,
-            chat=chat,
-            system=record.system if args.system is None else args.system,
-            max_new_tokens=args.max_new_tokens,
-            temperature=args.temperature,
+    if (args.pair and not classifies) or (respond.trained.task.name == "pair_classification" and not args.pair):
+        raise UserError(
+            f"{args.run} is for {respond.trained.task.title}, so it {'takes no' if args.pair else 'needs'} --pair."
         )
-    )
+    stream = sys.stdout.isatty() and not classifies
+    (answer,) = respond([Prompt(args.prompt, respond.opening, args.pair)], stream)
+    show("" if stream else answer.text, end="\n")
+    if answer.confidence is not None:
+        logger.info("Confidence: %.1f%%", 100 * answer.confidence)
     return 0

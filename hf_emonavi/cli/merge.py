@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from hf_emonavi import console
 from hf_emonavi.errors import UserError, require_at_least
 from hf_emonavi.models import adapters
 from hf_emonavi.recipes.merge import merge
@@ -47,5 +48,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str]) -> int:
-    merge(_parse(argv))
+    args = _parse(argv)
+    with console.quiet_libraries():
+        merge(args)
     return 0

@@ -1,40 +1,73 @@
-"""`emonavi lora` and `emonavi full`."""
+"""`emonavi lora`, `full` and `layered`: flags to a call of `finetune()`."""
 
-import logging
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
-from hf_emonavi.cli.launch import launch
-from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.job import Stage, prepare
-from hf_emonavi.recipes.options import parse
-from hf_emonavi.recipes.ranks import leave_group_at_exit
-from hf_emonavi.recipes.run import execute
-from hf_emonavi.recipes.signals import StopRequest
-from hf_emonavi.recipes.trainer import Interrupted
-from hf_emonavi.trainer import TrainingFailed
+# What most runs need, on one screen. A test checks that each flag exists.
+FLAGS = {
+    "--model_name_or_path MODEL": "a Hub name or a folder",
+    "--train_file FILE...": "files, patterns or folders; or --dataset_name for a Hub dataset",
+    "--eval_file FILE...": "held-out rows; without any, some training rows are held out",
+    "--output_dir FOLDER": "default: runs/{recipe}. The same command continues a run there",
+    "--overwrite_output_dir": "delete that run, and start afresh",
+    "--config FILE.yaml": "keys named as these flags",
+    "--prompt_column, --response_column": "for a table with other names; or --text_column, --label_column",
+    "--chat_template FILE": "in place of the model's",
+    "--max_length N": "the most tokens in an example",
+    "--time_limit 30m": "save the best so far after this long",
+    "--max_steps N, --num_train_epochs N": "a fixed length, in place of the automatic stop",
+    "--per_device_train_batch_size N": "default: 8",
+    "--learning_rate RATE": "leave it out to have it found. If you set it, it is a real rate, not a multiplier",
+    "--adapter FOLDER": "a LoRA adapter to go on from",
+    "--num_processes N, --engine E": "default: every GPU, with ddp or fsdp2 as fits",
+    "--push_to_hub, --hub_model_id NAME": "upload the result",
+}
+LORA_FLAGS = {
+    "--lora_r N, --lora_alpha N": "default: 16, and twice the rank",
+    "--lora_target_modules NAME...": "default: all-linear",
+    "--load_in_4bit": "keep the frozen base in 4 bits",
+}
+LAYERED_FLAGS = {"--config FILE.yaml": "keys named as these flags, and the list of stages under 'stages:'"}
 
-logger = logging.getLogger(__name__)
+
+def short_help(recipe: str) -> str:
+    flags = FLAGS | (LORA_FLAGS if recipe != "full" else {}) | (LAYERED_FLAGS if recipe == "layered" else {})
+    lines = [f"usage: emonavi {recipe} --model_name_or_path MODEL --train_file FILE [flags]", ""]
+    for flag, meaning in flags.items():
+        lines += textwrap.wrap(
+            meaning.format(recipe=recipe), 100, initial_indent=f"  {flag:<37}", subsequent_indent=" " * 39
+        )
+    return "\n".join(
+        [*lines, "", "The rows choose the task. --help-all lists all flags, with those of TrainingArguments."]
+    )
 
 
 def run(recipe: str, argv: Sequence[str]) -> int:
-    """Run `lora` or `full` with these flags, and return the exit status."""
-    values = parse(recipe, argv)
-    if (status := launch(recipe, argv, values)) is not None:
+    if not argv or {"-h", "--help"} & set(argv):
+        print(short_help(recipe))
+        raise SystemExit(0 if argv else 2)
+    from hf_emonavi.cli.launch import launch
+    from hf_emonavi.recipes.finetune import finetune
+    from hf_emonavi.recipes.layered import plan_stages
+    from hf_emonavi.recipes.options import parse, parse_stages
+
+    argv = ["--help" if word == "--help-all" else word for word in argv]
+    values, stages = parse_stages(argv) if recipe == "layered" else (parse(recipe, argv), None)
+    if stages:
+        method = {"method": values.pop("method")} if "method" in values else {}  # The keyword names the recipe.
+        stages = [method | stage for stage in stages]
+        plan_stages(values, stages)
+    if (status := launch(recipe, argv, _first_stage(values, stages) if stages else values)) is not None:
         return status
-    return exit_status(lambda request: execute(prepare(recipe, values, Stage()), request), values)
-
-
-def exit_status(work: Callable[[StopRequest], None], values: dict[str, Any]) -> int:
-    """Do a command's work, and say how to go on if a signal ends it."""
-    status = 0
     try:
-        work(StopRequest())
-    except Interrupted as stop:
-        unless = " without --overwrite_output_dir" if values.get("overwrite_output_dir") else ""
-        logger.info("Interrupted, and saved as %s. The same command%s continues.", stop.checkpoint, unless)
-        status = 128 + stop.signal
-    except TrainingFailed as error:
-        raise UserError(str(error)) from None
-    leave_group_at_exit()
-    return status
+        finetune(method=recipe, stages=stages, **values)  # type: ignore[arg-type]
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    return 0
+
+
+def _first_stage(shared: dict[str, Any], stages: list[dict[str, Any]]) -> dict[str, Any]:
+    """Its settings, with the method that needs the most memory in any stage."""
+    values = {key: value for key, value in (shared | stages[0]).items() if key != "name"}
+    return values | ({"method": "full"} if any(stage.get("method") == "full" for stage in stages) else {})

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,8 +47,6 @@ def build_corpus(
     last_turn_only: bool = False,
 ) -> Corpus:
     """Tokenize the rows, say what became of them, and hold some out if the user did not: the same in each shard."""
-    if held_out is not None and (held_out.kind() == "labelled") != (train.kind() == "labelled"):
-        raise UserError(f"Of {train.name} and {held_out.name}, only one has labels.")
     encoder = Encoder(tokenizer, max_length, labels, last_turn_only)
 
     def encode(source: Source) -> Dataset:
@@ -56,6 +54,20 @@ def build_corpus(
         logger.info("%s: %s.", source.name, examples.summary)
         return examples.dataset
 
+    return split_corpus(train, held_out, encode, labels, shard)
+
+
+def split_corpus(
+    train: Source,
+    held_out: Source | None,
+    encode: Callable[[Source], Dataset],
+    labels: Sequence[str],
+    shard: tuple[int, int],
+) -> Corpus:
+    if held_out is not None and (held_out.kind() == "labelled") != (train.kind() == "labelled"):
+        raise UserError(f"Of {train.name} and {held_out.name}, only one has labels.")
+    if held_out is not None and len(kinds := {train.kind(), held_out.kind()}) > 1 and kinds != {"chat", "text"}:
+        raise UserError(f"{train.name} and {held_out.name} have different kinds of rows.")
     examples = encode(train)
     groups = column(examples, "group")
     if held_out is None:

@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.errors import UserError
@@ -28,7 +28,7 @@ def classes(counts: Mapping[str, int], source: str) -> list[str]:
     for label, _ in Counter(dict(sorted(counts.items()))).most_common():
         spellings.setdefault(label_key(label), []).append(label)
     if spellings and all(map(_NUMBER.fullmatch, spellings)):
-        _check_numbers(list(spellings), sum(counts.values()), source)
+        _check_numbers(counts, list(spellings), source)
     for same in spellings.values():
         if len(same) > 1:
             logger.info("%s: the labels %s are one class.", source, listed(same))
@@ -41,12 +41,27 @@ def keep_numbering(found: Sequence[str], known: Sequence[str]) -> list[str]:
     return list(known if set(map(label_key, found)) <= set(map(label_key, known)) else found)
 
 
-def _check_numbers(numbers: list[str], rows: int, source: str) -> None:
-    whole = all(number.lstrip("+-").isdigit() for number in numbers)
-    if len(numbers) > MOST_NUMERIC_GRADES and (not whole or 2 * len(numbers) > rows):
+def are_quantities(counts: Mapping[str, int]) -> bool:
+    """Whether the labels are too many different numbers to be classes."""
+    numbers = set(map(label_key, counts))
+    if len(numbers) <= MOST_NUMERIC_GRADES or not all(map(_NUMBER.fullmatch, numbers)):
+        return False
+    return not _are_whole(numbers) or 2 * len(numbers) > sum(counts.values())
+
+
+def _are_whole(numbers: Iterable[str]) -> bool:
+    return all(number.lstrip("+-").isdigit() for number in numbers)
+
+
+def _check_numbers(counts: Mapping[str, int], numbers: list[str], source: str) -> None:
+    if are_quantities(counts):
         raise UserError(
-            f"{source}: the labels are {len(numbers):,} different numbers in {rows:,} rows ({listed(numbers[:5])}), "
-            "which look like quantities. The recipes train classes, not regression: give each class a name."
+            f"{source}: the labels are {len(numbers):,} different numbers in {sum(counts.values()):,} rows "
+            f"({listed(numbers[:5])}), which look like quantities, not classes."
         )
-    if not whole:
-        logger.warning("%s: the numbers %s are trained as classes, in no order.", source, listed(sorted(numbers)))
+    if not _are_whole(numbers):
+        logger.warning(
+            "%s: the numbers %s are trained as classes, in no order. For quantities, add --regression.",
+            source,
+            listed(sorted(numbers)),
+        )

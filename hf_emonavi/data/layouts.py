@@ -11,6 +11,11 @@ USUAL_NAMES = {
     "response": ("response", "completion", "answer", "output"),
     "text": ("text", "sentence"),
     "label": ("label", "labels", "category", "intent", "class"),
+    "first": ("sentence1", "premise", "question1", "text1", "text_a"),  # Of a pair of texts.
+    "pair": ("text_pair", "sentence2", "hypothesis", "question2", "text2", "text_b"),
+    "score": ("score",),  # A label, where there is no other.
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
     "input": ("input", "context"),  # What an instruction is to be applied to, as in Alpaca.
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -23,7 +28,7 @@ BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs", "verdict", "weight")
 OPTIONAL = {*BESIDE_A_CHAT, "input", "reasoning"}
 ACCEPTED = (
     "'messages'; 'conversations' (ShareGPT); 'instruction', 'input' and 'output' (Alpaca); 'prompt' and 'response'; "
-    "'text'; or 'text' and 'label'"
+    "'prompt', 'chosen' and 'rejected'; 'text'; 'text' and 'label'; or 'text', 'text_pair' and 'label'"
 )
 
 
@@ -45,9 +50,10 @@ class Columns:
     response: str | None = None
     text: str | None = None
     label: str | None = None
+    pair: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.prompt, self.response) != (None, None) and (self.text, self.label) != (None, None):
+        if (self.prompt, self.response) != (None, None) and (self.text, self.label, self.pair) != (None, None, None):
             raise UserError("Give either --prompt_column and --response_column, or --text_column and --label_column.")
         named = [name for name in vars(self).values() if name is not None]
         if len(set(named)) < len(named):
@@ -74,7 +80,9 @@ class Columns:
         def pick_each(*parts: str) -> dict[str, str]:
             return {part: name for each in parts for part, name in pick(each).items()}
 
-        if self.text is None and self.label is None:
+        if self.text is None and self.label is None and self.pair is None:
+            if self.response is None and len(replies := pick_each("chosen", "rejected")) == 2:
+                return replies | pick_each("prompt", "system", "tools", "chat_template_kwargs")
             if self.prompt is None and self.response is None and (chat := pick("messages")):
                 return chat | pick_each(*BESIDE_A_CHAT)
             instruction = self.prompt is None and "instruction" in map(plain, names)
@@ -88,6 +96,12 @@ class Columns:
                     f"{where}: no {missing} column to go with {next(iter(pair.values()))!r}. {found} Name it with "
                     f"--{missing}_column, or use --text_column for plain text, with --label_column to classify it."
                 )
+        if self.text is None or self.label is not None or self.pair is not None:
+            first, second = [*pick("text").values(), *pick("first").values()], pick("pair")
+            if first and second:
+                if not (label := [*(pick("label") or pick("score")).values()]):
+                    raise UserError(f"{where}: a pair of texts needs a label. {found} Name it with --label_column.")
+                return {"text": first[0], **second, "label": label[0]}
         if text := pick("text"):
             # Naming the text but no label asks for plain text, whatever other columns there are.
             return text if self.text is not None and self.label is None else text | pick("label")

@@ -34,6 +34,11 @@ class DataOptions:
     response_column: str | None = option(None, "The column of responses, unless it has a usual name.")
     text_column: str | None = option(None, "A column of text: all of it is learned, unless there is a label.")
     label_column: str | None = option(None, "The column of class names, to train a classifier.")
+    pair_column: str | None = option(None, "The column of second texts, to classify pairs, unless it has a usual name.")
+    regression: bool = option(False, "The labels are quantities. It is assumed if they are many different numbers.")
+    dpo_beta: float | None = option(
+        None, "For chosen and rejected replies: higher stays nearer the start. (default: 0.1)"
+    )
     shard: str | None = option(None, "'I/N' trains on the I-th of N parts of the data, from 1, for a later merge.")
     separator: str | None = option(None, "A table's separator, one character or 'tab', if the header hides it.")
     max_length: int | None = option(
@@ -47,14 +52,21 @@ class DataOptions:
         if (self.train_file is None) == (self.dataset_name is None):
             raise UserError("Name the training data with either --train_file or --dataset_name.")
         self.separator = read_separator(self.separator)
+        if self.dpo_beta is not None and not 0 < self.dpo_beta < float("inf"):
+            raise UserError(f"--dpo_beta must be above 0; got {self.dpo_beta}.")
         require_at_least(2, max_length=self.max_length)
 
     def columns(self) -> Columns:
-        return Columns(self.prompt_column, self.response_column, self.text_column, self.label_column)
+        return Columns(self.prompt_column, self.response_column, self.text_column, self.label_column, self.pair_column)
 
     def identity(self) -> dict[str, Any]:
         """The flags that must stay the same for a run to be continued, besides those that shape its rows."""
-        return {"--shard": self.shard, "--last_turn_only": self.last_turn_only}
+        return {
+            "--shard": self.shard,
+            "--last_turn_only": self.last_turn_only,
+            "--regression": self.regression,
+            "--dpo_beta": self.dpo_beta,
+        }
 
     def shard_of(self) -> tuple[int, int]:
         match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "1/1")

@@ -11,6 +11,7 @@ from hf_emonavi.errors import UserError
 
 NOTHING_TO_TRAIN = "nothing to train on, as every row has an empty prompt, response, text or label."
 _KINDS = {"chat": "a chat", "text": "plain text", "labelled": "a labelled text"}
+_KINDS |= {"tagged": "a text with a list of labels", "preference": "a pair of replies"}
 
 
 def name_of(parts: Sequence[Part]) -> str:

@@ -1,6 +1,10 @@
 """Turn records of any accepted layout into rows: a chat, a text, or a text with a label."""
 
+import ast
+import contextlib
+import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
@@ -32,10 +36,15 @@ class Row(_Parts, total=False):
 
     tools: list[dict[str, Any]]
     chat_template_kwargs: dict[str, Any]
+    rejected: list[Message]  # The chat of `messages`, ending with a worse reply.
+    pair: str  # A second text.
+    labels: list[str]  # Any number of them, in place of `label`.
 
 
 def kind_of_row(row: Row) -> str | None:
-    """One of "chat", "text" and "labelled", unless the row is empty."""
+    """One of "preference", "tagged", "chat", "labelled" and "text", unless the row is empty."""
+    if "rejected" in row or "labels" in row:
+        return "preference" if "rejected" in row else "tagged"
     return "chat" if row["messages"] else "labelled" if row["label"] else "text" if row["text"] else None
 
 
@@ -70,7 +79,8 @@ def to_rows(
             if name not in layout.values() and not is_blank(value):
                 omissions.field(name, where)
         values = {part: (fields[name], f"{where}, field {name!r}") for part, name in layout.items()}
-        yield where, _text_row(values) if "text" in layout else _chat_row(values, where, omissions)
+        chat = _preference_row if "rejected" in layout else _chat_row
+        yield where, _text_row(values) if "text" in layout else chat(values, where, omissions)
     if not first:
         raise UserError(f"{source} has no rows.")
 
@@ -87,10 +97,49 @@ def _layout(names: list[str], columns: Columns, first: dict[str, str], where: st
 
 
 def _text_row(values: dict[str, tuple[Any, str]]) -> Row:
-    cells = {part: as_text(*value) for part, value in values.items()}
+    labels = _label_list(*values["label"]) if "label" in values else None
+    cells = {part: as_text(*value) for part, value in values.items() if part != "label" or labels is None}
     if not all(cell.strip() for cell in cells.values()):
         return Row(messages=[], text="", label="")
-    return Row(messages=[], text=cells["text"], label=cells.get("label", "").strip())
+    row = Row(messages=[], text=cells["text"], label=cells.get("label", "").strip())
+    if "pair" in cells:
+        row["pair"] = cells["pair"]
+    if labels is not None:
+        row["labels"] = labels
+    return row
+
+
+def _label_list(value: Any, where: str) -> list[str] | None:
+    """A list, or in a table the text of one as JSON or pandas writes it."""
+    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'\d].*)?\]\s*""", value, re.DOTALL):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            value = json.loads(value) if value.lstrip("[ ").startswith('"') else ast.literal_eval(value.strip())
+    if not isinstance(value, list):
+        return None
+    return [label for item in value if (label := as_text(item, where).strip())]
+
+
+def _preference_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissions) -> Row:
+    """Each side is a reply to the prompt, or a whole chat. All that both sides open with is context."""
+    sides = []
+    for side in ("chosen", "rejected"):
+        reply, shared = values[side], {part: values[part] for part in values.keys() - {"chosen", "rejected"}}
+        if is_message_list(reply[0]) and reply[0] and read_messages(*reply, omissions.field)[0]["role"] != "assistant":
+            sides.append(_chat_row(shared | {"messages": reply}, where, omissions))
+        elif "prompt" in values:
+            sides.append(_chat_row(shared | {"response": reply}, where, omissions))
+        else:
+            raise UserError(f"{where}: {side!r} is not a whole chat, so the row needs a 'prompt'.")
+    row, chosen, rejected = sides[0], sides[0]["messages"], sides[1]["messages"]
+    if not (chosen and rejected):
+        return Row(messages=[], text="", label="")
+    opening = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(chosen[:-1], rejected[:-1], strict=False)))
+    if not opening or any(message["role"] == "user" for chat in (chosen, rejected) for message in chat[len(opening) :]):
+        raise UserError(f"{where}: 'chosen' and 'rejected' must answer the same prompt.")
+    for message in filter(is_reply, itertools.chain.from_iterable(opening)):
+        message["weight"] = 0
+    row["rejected"] = rejected
+    return row
 
 
 def _chat_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissions) -> Row:

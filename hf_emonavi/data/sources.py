@@ -40,7 +40,7 @@ class Source:
         return f"{len(self.rows)} rows with digest {digest(self.each())}"
 
     def kind(self) -> str:
-        """One of "chat", "text" and "labelled": that of the first row."""
+        """That of the first row, as `kind_of_row` names it."""
         if (kind := next(filter(None, map(kind_of_row, self.each())), None)) is None:
             raise UserError(f"{self.name}: {NOTHING_TO_TRAIN}")
         return kind

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
+from huggingface_hub import ModelCard
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -101,6 +103,7 @@ class BaseModel:
         self.revision = None if weights else revision
         self.is_local = os.path.isdir(self.name)
         self.default_length = DEFAULT_MAX_LENGTH
+        self.trust_remote_code = trust_remote_code
         self._max_length, self._trust = max_length, {"trust_remote_code": trust_remote_code}
         if self.is_local and not Path(self.name, CONFIG_NAME).is_file():
             raise UserError(f"{self.name} has no {CONFIG_NAME}. If it is an adapter, give it as --adapter.")
@@ -126,8 +129,8 @@ class BaseModel:
         both = whole and task.auto == "CausalLM" and vision.sees_images(self.config)
         return AutoModelForImageTextToText if both else task.model_class()
 
-    def load(self, task: Task, whole: bool = False, **settings: Any) -> tuple[Any, list[str]]:
-        """The model, and the names of its heads. Refuses one whose files lack any other tensor."""
+    def load(self, task: Task, whole: bool = False, **settings: Any) -> tuple[Any, set[str]]:
+        """The model, and the tensors that were drawn at random. Refuses one whose files lack any but a head's."""
         settings |= task.model_settings() | self._trust
         with loading(self.name), _without_load_report():
             model, info = self.model_class(task, whole).from_pretrained(
@@ -139,7 +142,7 @@ class BaseModel:
             raise UserError(f"{self.name} has no weights for {min(fresh)}, so it is no {type(model).__name__}.")
         if heads and getattr(model.config.get_text_config(), "pad_token_id", None) != self.pad_token_id():
             model.config.get_text_config().pad_token_id = self.pad_token_id()  # A decoder finds a row's end by it.
-        return model, heads
+        return model, fresh
 
     def skeleton(self, task: Task, whole: bool = False) -> Any:
         """The model with no weights, which takes no memory."""
@@ -153,16 +156,27 @@ class BaseModel:
     def block_count(self) -> int:
         return int(getattr(self.config.get_text_config(), "num_hidden_layers", 0))
 
-    def max_length(self) -> int:
+    def max_length(self, asked: int | None = None) -> int:
         """The length limit for examples."""
+        asked = asked or self._max_length
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
         if limit - 2 == self.tokenizer.model_max_length:  # RoBERTa's first two positions are not for tokens.
             limit -= 2
-        if self._max_length is None:
+        if asked is None:
             return min(self.default_length, limit) if limit > 0 else self.default_length
-        if 0 < limit < self._max_length:
-            raise UserError(f"--max_length {self._max_length} is above the model's limit of {limit} tokens.")
-        return self._max_length
+        if 0 < limit < asked:
+            raise UserError(f"--max_length {asked} is above the model's limit of {limit} tokens.")
+        return asked
+
+    def licence(self) -> dict[str, str]:
+        """What its card says of that, if anything."""
+        try:
+            data = ModelCard.load(
+                cached_file(self.origin, "README.md", revision=self._origin_revision), ignore_metadata_errors=True
+            ).data
+        except (OSError, ValueError, TypeError, yaml.YAMLError):
+            return {}
+        return {key: data[key] for key in ("license", "license_name", "license_link") if isinstance(data.get(key), str)}
 
     def identity(self) -> str:
         """Names the weights: a Hub model by its commit, and a folder by its content."""

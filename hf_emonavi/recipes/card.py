@@ -1,5 +1,6 @@
 """The card of a run."""
 
+import re
 from typing import Any
 
 from huggingface_hub import EvalResult
@@ -8,24 +9,32 @@ from transformers import TrainingArguments
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
 from hf_emonavi.recipes.schedule import rows_per_step
-from hf_emonavi.runs.card import as_text, is_hub_name, last_part, pipeline_tag, render, shown_name, table
+from hf_emonavi.runs.card import as_text, is_hub_name, last_part, markdown, render, shown_name, table
+from hf_emonavi.runs.evaluation import Evaluation, comparison
 from hf_emonavi.runs.records import Record
 from hf_emonavi.trainer import is_emonavi
+
+SUFFIXES = r"(\.(jsonl?|[ct]sv|parquet|txt|md|xlsx|gz))+$"
 
 
 def data_name(job: Job) -> str:
     return shown_name(job.options.dataset_name) if job.options.dataset_name else last_part(job.train.name)
 
 
-def run_card(job: Job, results: dict[str, Any], record: Record, optimizer_section: str) -> str:
+def run_card(
+    job: Job,
+    results: dict[str, Any],
+    before: Evaluation | None,
+    after: Evaluation,
+    record: Record,
+    optimizer_section: str,
+) -> str:
     """The README.md of a run. `optimizer_section` is EmoNAVI's own, and empty for any other optimizer."""
     args, options, base = job.args, job.options, job.base
-    adapter, classify = isinstance(options, LoraOptions), bool(job.corpus.labels)
+    adapter, task = isinstance(options, LoraOptions), job.task
     ours = is_emonavi(args.optim)
     model = base.name if adapter else base.origin  # An adapter needs the very weights that it was trained on.
     measures = {
-        f"Held-out loss, per {'row' if classify else 'token'}": f"{results['eval_loss']:.4f}",
-        "Held-out accuracy": f"{results['eval_accuracy']:.4f}" if classify else None,
         **{f"Held-out loss on stage {name}": f"{loss:.4f}" for name, loss in results.get("earlier_stages", {}).items()},
         "Steps trained": results["steps"],
         "Epochs": f"{results['epoch']:.2f}",
@@ -33,28 +42,35 @@ def run_card(job: Job, results: dict[str, Any], record: Record, optimizer_sectio
     }
     hub_dataset = options.dataset_name if is_hub_name(options.dataset_name) else None
     scores = [
-        EvalResult(
-            pipeline_tag(classify), hub_dataset or "custom", as_text(data_name(job)), name, results[f"eval_{name}"]
-        )
-        for name in ("loss", "accuracy")
-        if f"eval_{name}" in results
+        EvalResult(task.pipeline_tag, hub_dataset or "custom", as_text(data_name(job)), name, value)
+        for name, value in {"loss": after.loss, **after.findings.scores}.items()
     ]
+    licence = base.licence()
     return render(
-        args.output_dir,
-        f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {as_text(shown_name(model))}, "
-        f"trained with {'EmoNAVI' if ours else getattr(args.optim, 'value', args.optim)}.",
+        f"{shown_name(base.origin).rpartition('/')[2]}, tuned on {re.sub(SUFFIXES, '', data_name(job))}",
+        f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {as_text(shown_name(model))}, for {task.title}, "
+        f"trained with {'EmoNAVI' if ours else getattr(args.optim, 'value', args.optim)}."
+        + (
+            f" Its base has the licence {as_text(licence.get('license_name') or licence['license'])}."
+            if "license" in licence
+            else ""
+        ),
         [
-            f"## Result\n\n{table('Measure', measures)}\n\n{results['stop_reason']}",
+            f"## Result\n\n{markdown(comparison(before, after, ('Before', 'After')))}",
+            f"The loss is per {task.unit}, with its 95% interval. {results['stop_reason']}",
+            table("Measure", measures),
             f"## Data and settings\n\n{table('Setting', _settings(job) | ({} if ours else _peer_settings(args)))}",
             optimizer_section,
         ],
         record,
+        task,
         adapter=adapter,
         tags=[*["emonavi"] * ours, "generated_from_trainer"],
         base_model=model if is_hub_name(model) else None,
         datasets=[hub_dataset] if hub_dataset else None,
         model_name=as_text(last_part(args.output_dir)),
         eval_results=scores,
+        **licence,
     )
 
 
@@ -73,6 +89,7 @@ def _settings(job: Job) -> dict[str, Any]:
         "Rows per step": rows_per_step(args),
         "Processes": args.world_size,
         "Mixed precision": args.mixed_precision,
+        "DPO beta": options.dpo_beta,
         "Seed": args.seed,
     }
     if isinstance(options, LoraOptions):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import TrainingArguments
 
@@ -15,11 +17,11 @@ from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, stopping, vision
 from hf_emonavi.models.base import LONGEST_CHAT, BaseModel, commit_of, locate
 from hf_emonavi.recipes.arguments import build_arguments, sharding_requested
-from hf_emonavi.recipes.hardware import settle_precision
+from hf_emonavi.recipes.hardware import HALF, settle_precision
 from hf_emonavi.recipes.options import LORA_DEFAULTS, LoraOptions, Options, split
 from hf_emonavi.runs.records import own_record, record_of
 from hf_emonavi.tasks.registry import choose
-from hf_emonavi.tasks.task import Task
+from hf_emonavi.tasks.task import Task, with_notes
 
 logger = logging.getLogger(__name__)
 
@@ -52,14 +54,14 @@ class Job:
     task: Task
 
     def is_chat(self) -> bool:
-        return self.stage.chat or self.train.kind() == "chat"
+        return self.stage.chat or self.train.kind() in ("chat", "preference")
 
     def stop_ids(self) -> list[int]:
         return self.task.stop_ids(self.base.tokenizer, self.is_chat())
 
     def missing_eos(self) -> int | None:
         """The base's EOS, if an adapter would otherwise end its replies with a token at which the base goes on."""
-        if not isinstance(self.options, LoraOptions) or not (stops := self.stop_ids()):
+        if not isinstance(self.options, LoraOptions) or not self.task.plain_loss or not (stops := self.stop_ids()):
             return None
         usual = stopping.eos_ids(self.base.generation_config())
         return usual[0] if usual and stops[0] not in usual else None
@@ -71,6 +73,25 @@ class Job:
         with self.args.main_process_first(desc="adding EOS"):
             train = stopping.with_eos(self.corpus.train, self.stop_ids(), eos, self.base.max_length())
         return dataclasses.replace(self, corpus=dataclasses.replace(self.corpus, train=train))
+
+    def with_start(self, model: Any) -> "Job":
+        """Let the task note what its loss needs of the model before training. The processes share that work."""
+        if not self.task.needs_whole_model:
+            return self
+        model.to(self.args.device).eval()
+        half = getattr(torch, HALF.get(self.args.mixed_precision, "bfloat16"))
+
+        def noted(examples: Dataset) -> Dataset:
+            count = min(self.args.world_size, len(examples))
+            shards = [examples.shard(count, number, contiguous=True) for number in range(count)]
+            own = shards[self.args.process_index : self.args.process_index + 1]
+            with torch.autocast(self.args.device.type, half, enabled=self.args.mixed_precision in HALF):
+                notes = gather_object([self.task.notes(model, shard, self.base.pad_token_id()) for shard in own])
+            return with_notes(examples, {name: [value for part in notes for value in part[name]] for name in notes[0]})
+
+        logger.info("Scoring the examples with the model as it starts.")
+        corpus = dataclasses.replace(self.corpus, train=noted(self.corpus.train), held_out=noted(self.corpus.held_out))
+        return dataclasses.replace(self, corpus=corpus)
 
     def skeleton(self) -> Any:
         """The model that an adapter is trained on, with no weights."""
@@ -100,10 +121,14 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
             options.max_length,
             options.trust_remote_code,
         )
-        task = _choose_task(train, base, options.adapter, stage)
+        task = _choose_task(train, base, options, stage)
+        if task.needs_whole_model and sharding_requested(given):
+            raise UserError(
+                f"Training for {task.title} works on one process or under DDP, not under FSDP or DeepSpeed."
+            )
         task.check(base.config, base.tokenizer, base.origin)
         settle_precision(args, given, base.config, options.dtype)
-        if options.max_length is None and train.kind() == "chat":
+        if options.max_length is None and train.kind() == "chat" and not base.config.is_encoder_decoder:
             # A chat that is cut loses its last replies. A run that exists keeps the limit that it began with.
             begun = None if options.overwrite_output_dir else own_record(Path(args.output_dir))
             base.default_length = (begun and begun.identity.flags.get("--max_length")) or LONGEST_CHAT
@@ -164,8 +189,8 @@ def _check_engine(options: Options, args: TrainingArguments, given: dict[str, An
         raise UserError("ZeRO-3 does not save an adapter's frozen layers, so LoRA there needs --blocks all.")
 
 
-def _choose_task(train: Source, base: BaseModel, adapter: str | None, stage: Stage) -> Task:
-    kind = choose(train.kind(), base.config)
+def _choose_task(train: Source, base: BaseModel, options: Options, stage: Stage) -> Task:
+    kind, adapter = choose(train, base.config, options), options.adapter
     if adapter and (trained := adapters.read_config(Path(adapter)).get("task_type")) not in (None, kind.peft_type):
         raise UserError(f"The adapter {adapter} is for {trained}, and the data {train.name} for {kind.peft_type}.")
     return kind.for_rows(train, base.config, stage.labels or (record_of(Path(adapter)).labels if adapter else ()))

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hf_emonavi import console
 from hf_emonavi.data.corpus import with_replay
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapters, frozen
@@ -50,7 +50,7 @@ def plan_stages(shared: dict[str, Any], stages: list[dict[str, Any]]) -> list[Pl
         config = adapters.read_config(Path(locate(shared["adapter"])))
         shared = shared | {"model_name_or_path": config["base_model_name_or_path"]}
     plans: list[Plan] = []
-    for own in stages:
+    for own in map(dict, stages):
         name = own.pop("name")
         if not re.fullmatch(r"\w[\w .+-]{0,99}", name) or name.casefold() in [plan.name.casefold() for plan in plans]:
             raise UserError(
@@ -95,8 +95,10 @@ def _check_all(plans: list[Plan], first_adapter: Path | None) -> None:
         for plan in plans:
             with _naming(plan):
                 jobs.append(prepare(plan.recipe, plan.values, Stage(labels=jobs[0].task.labels if jobs else ())))
-                if jobs[-1].task.peft_type != jobs[0].task.peft_type:
+                if (first := jobs[0].task).peft_type != jobs[-1].task.peft_type:
                     raise UserError("either all stages classify, or none does.")
+                if first.name != jobs[-1].task.name or (len(plans) > 1 and first.needs_whole_model):
+                    raise UserError(f"training for {jobs[-1].task.title} cannot be one of these stages. Run it apart.")
         _check_adapters(plans, jobs, first_adapter)
     finally:
         logging.disable(logging.NOTSET)
@@ -117,7 +119,8 @@ def _check_adapters(plans: list[Plan], jobs: list[Job], first: Path | None) -> N
                     frozen.check(under, last())
 
 
-def run_stages(plans: list[Plan], first_adapter: str | None, request: StopRequest) -> None:
+def run_stages(plans: list[Plan], first_adapter: str | None, request: StopRequest) -> Path:
+    """Returns the folder of the last stage that ran."""
     weights: Path | None = None
     adapter = Path(locate(first_adapter)) if first_adapter else None
     _check_all(plans, adapter)
@@ -126,13 +129,14 @@ def run_stages(plans: list[Plan], first_adapter: str | None, request: StopReques
         logger.info("Stage %d of %d: %s", len(done) + 1, len(plans), plan.name)
         with _naming(plan):
             job = _prepare_stage(plan, done, weights, adapter)
-            execute(_with_replay(job, plan, done), request)
+            in_time = execute(_with_replay(job, plan, done), request)
         done[plan.name] = job
         folder = Path(job.args.output_dir)
         weights, adapter = (folder, None) if plan.recipe == "full" else (weights, folder)
-        table = on_first(lambda: _table(done))
-        if os.environ.get("RANK", "0") == "0":
-            print(table, flush=True)
+        logger.info("%s", on_first(lambda: _table(done)), extra={"output": True})
+        if not in_time:
+            break
+    return folder
 
 
 def _prepare_stage(plan: Plan, done: dict[str, Job], weights: Path | None, adapter: Path | None) -> Job:
@@ -165,5 +169,4 @@ def _table(done: dict[str, Job]) -> str:
         results = json.loads(Path(job.args.output_dir, RESULTS).read_bytes())
         losses = [*results.get("earlier_stages", {}).values(), results["eval_loss"]]
         rows.append([f"after {name}", *(f"{loss:.4f}" for loss in losses)])
-    width = max(len(cell) for row in rows for cell in row) + 2
-    return "\n".join("".join(cell.ljust(width) for cell in row).rstrip() for row in rows)
+    return console.table(rows)

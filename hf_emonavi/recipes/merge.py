@@ -3,23 +3,30 @@
 import argparse
 import dataclasses
 import functools
+import html
 import logging
+import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
+from huggingface_hub import ModelCard
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, stopping, vision, whole_models
-from hf_emonavi.models.base import folder_digest, locate, same_model
+from hf_emonavi.models.base import BaseModel, folder_digest, locate, same_model
 from hf_emonavi.recipes.trained import Trained, open_trained, require_base
 from hf_emonavi.runs import card, hub, ownership
 from hf_emonavi.runs.folder import RunFolder
-from hf_emonavi.runs.records import LABELS, Identity, Record, record_of
+from hf_emonavi.runs.records import CARD, LABELS, Identity, Record, record_of
+from hf_emonavi.tasks.causal import Causal
+from hf_emonavi.tasks.registry import TASKS, task_of_model
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +44,9 @@ def merge(args: argparse.Namespace) -> None:
     try:
         folder.claim(args.overwrite_output_dir)
         destination = hub.connect(folder.path, vars(args)) if args.push_to_hub else None
-        _copy_companions(args.runs, folder.staging)
+        _copy_companions(
+            [run for run, weight in zip(args.runs, args.weights, strict=True) if weight] or args.runs, folder.staging
+        )
         if adapters.is_adapter(args.runs[0]):
             base, remark = _merge_adapters(args, records, folder.staging)
         else:
@@ -48,15 +57,9 @@ def merge(args: argparse.Namespace) -> None:
             summary = f"The run {card.last_part(args.runs[0])}{remark}."
         line = f"Merge {card.last_part(args.output_dir)}: {summary[0].lower()}{summary[1:]}"
         record = dataclasses.replace(record, history=[*record.history, line])
-        text = card.render(
-            args.output_dir,
-            card.as_text(summary + (f" The base model is {card.shown_name(base)}." if base else "")),
-            [],
-            record,
-            adapter=adapters.is_adapter(folder.staging),
-            tags=["emonavi", "merge"],
-            base_model=base if card.is_hub_name(base) else None,
-        )
+        if base and args.fold:
+            record = dataclasses.replace(record, base_name=base)
+        text = _card(args, record, summary, base, adapters.is_adapter(folder.staging))
         (folder.staging / "README.md").write_text(text, encoding="utf-8")
         folder.begin(record, overwrite=True)
         folder.publish(record, {"merged": len(args.runs)})
@@ -70,6 +73,42 @@ def merge(args: argparse.Namespace) -> None:
         folder.unlock()
 
 
+def _card(args: argparse.Namespace, record: Record, summary: str, base: str | None, adapter: bool) -> str:
+    """It keeps the licence of the first run; and of a run that is only folded, also the title and the results."""
+    first = args.runs[0] / CARD
+    try:
+        earlier = ModelCard.load(first, ignore_metadata_errors=True) if first.is_file() else ModelCard("---\n{}\n---\n")
+    except (ValueError, yaml.YAMLError):
+        earlier = ModelCard("---\n{}\n---\n")
+    title, sections = card.last_part(args.output_dir), []
+    if record.task and args.weights == [1] and not args.rank:
+        title = html.unescape(next(iter(re.findall(r"^# (.*)", earlier.text, re.MULTILINE)), title))
+        sections = re.findall(
+            r"^## (?:Result|Data and settings)\n.*?(?=^## |\Z)", earlier.text, re.MULTILINE | re.DOTALL
+        )
+    if record.task:
+        task = TASKS[record.task](tuple(record.labels))
+    else:
+        kind = adapters.read_config(args.runs[0]).get("task_type") if base else None
+        task = next((one() for one in reversed(TASKS.values()) if one.peft_type == kind), Causal())
+        task = (
+            task
+            if base
+            else task_of_model(BaseModel(str(args.runs[0]), trust_remote_code=args.trust_remote_code).config)
+        )
+    return card.render(
+        title,
+        card.as_text(summary + (f" The base model is {card.shown_name(base)}." if base else "")),
+        sections,
+        record,
+        task,
+        adapter=adapter,
+        tags=["emonavi", "merge"],
+        base_model=base if card.is_hub_name(base) else None,
+        **{key: earlier.data.get(key) for key in ("license", "license_name", "license_link")},
+    )
+
+
 def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
     known = [record for record in records if record.task] or [Record()]
     shared = "base" if adapters.is_adapter(runs[0]) else "origin"
@@ -80,6 +119,7 @@ def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
         chat=known[0].chat,
         system=known[0].system if all(one.system == known[0].system for one in known) else None,
         base=known[0].base,
+        base_name=known[0].base_name,
         origin=known[0].origin,
         history=[*dict.fromkeys(line for one in records for line in one.history)],
     )
@@ -87,7 +127,13 @@ def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
 
 
 def _copy_companions(runs: Sequence[Path], destination: Path) -> None:
-    source = next((run for run in runs if any(run.glob("tokenizer*"))), runs[0])
+    templates = {path: path.read_bytes() for run in runs if (path := run / "chat_template.jinja").is_file()}
+    if len(set(templates.values())) > 1:
+        one, other = list({text: path.parent for path, text in templates.items()}.values())[:2]
+        raise UserError(f"{one} and {other} were trained with different chat templates, and a model has one.")
+    source = next(
+        (run for run in [*(path.parent for path in templates), *runs] if any(run.glob("tokenizer*"))), runs[0]
+    )
     for path in ownership.matching(source, COMPANIONS):
         shutil.copyfile(path, destination / path.name)
 
@@ -110,8 +156,8 @@ def _require_sum_of_one(weights: Sequence[float], why: str) -> list[float]:
 
 
 def _merge_models(args: argparse.Namespace, destination: Path) -> str:
-    if args.rank or args.fold or args.model_name_or_path:
-        raise UserError("--rank, --fold and --model_name_or_path are for adapters, and these are whole models.")
+    if given := [flag for flag in ("fold", "rank", "model_name_or_path") if getattr(args, flag)]:
+        raise UserError(f"--{given[0]} is for adapters, and {args.runs[0]} is a whole model already.")
     whole_models.add(args.runs, _require_sum_of_one(args.weights, "for whole models"), destination)
     return ""
 
@@ -125,6 +171,9 @@ def _merge_adapters(args: argparse.Namespace, records: list[Record], staging: Pa
             raise UserError(f"{args.runs[0]} and {run} have unlike base models: {both}.")
     names = [config.get("base_model_name_or_path") or "" for config in configs]
     name = locate(args.model_name_or_path or next((name for name in names if name and Path(name).is_dir()), names[0]))
+    for base in filter(os.path.isdir, (name, *names)):
+        if Path(base).resolve().is_relative_to(args.output_dir.resolve()):
+            raise UserError(f"--output_dir {args.output_dir} holds the adapters' base model. Choose another.")
     described = next((run for run, own in zip(args.runs, records, strict=True) if own.base), args.runs[0])
     opened = functools.cache(lambda: open_trained(described, name, args.trust_remote_code))
     if args.fold or args.model_name_or_path:

@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import difflib
+import functools
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +51,10 @@ class Options(HardwareOptions, DataOptions):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The type of the model's weights. auto is float32, or for LoRA's frozen base the type computed in."
     )
+    time_limit: str | None = option(
+        None, "Such as 90s, 30m or 2h: save the best so far then. The same command goes on."
+    )
+    eval_answers: int = option(32, "The most held-out prompts to answer before and after training. 0 answers none.")
     trust_remote_code: bool = option(False, "Run the code that a model brings with it.")
     overwrite_output_dir: bool = option(False, "Delete the run in --output_dir and start afresh.")
 
@@ -57,6 +63,16 @@ class Options(HardwareOptions, DataOptions):
             raise UserError("Name the model with --model_name_or_path.")
         super().__post_init__()
         require_at_least(1, tokens_per_pass=self.tokens_per_pass)
+        require_at_least(0, eval_answers=self.eval_answers)
+        self.seconds()
+
+    def seconds(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        if not re.fullmatch(r"(\d+(\.\d+)? ?[smhd] ?)+", self.time_limit):
+            raise UserError(f"--time_limit needs a unit, as in 90s, 30m or 1h30m; got {self.time_limit!r}.")
+        units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        return sum(float(count) * units[unit] for count, unit in re.findall(r"([\d.]+) ?(\w)", self.time_limit))
 
 
 @dataclass
@@ -110,10 +126,45 @@ def parse(recipe: str, argv: Sequence[str]) -> dict[str, Any]:
     return _overridden(_values(parser, *_read_config(path), str(path)) if path else {}, flags)
 
 
+def from_keywords(recipe: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """As `parse`, for flags that are given as Python values."""
+    parser = _parser(recipe)
+    flags, path = _keywords(parser, keywords)
+    return _overridden(_values(parser, *_read_config(path), str(path)) if path else {}, flags)
+
+
 def parse_stages(argv: Sequence[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The values that all stages share, and each stage's own with its name. Flags win over both."""
     parser = _parser("layered")
-    flags, path = _flags(parser, argv)
+    return _file_stages(parser, *_flags(parser, argv))
+
+
+def stages_from_keywords(
+    keywords: dict[str, Any], stages: Sequence[dict[str, Any]] | None
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """As `parse_stages`. If the stages are given here and not in a file, their own values win."""
+    parser = _parser("layered")
+    flags, path = _keywords(parser, keywords)
+    if not stages:
+        return _file_stages(parser, flags, path)
+    if path or not all(isinstance(stage.get("name"), str) for stage in stages):
+        raise UserError("Give the stages either in a config, or as dicts that each have a name.")
+    own = [_keywords(parser, {key: value for key, value in stage.items() if key != "name"})[0] for stage in stages]
+    return flags, [values | {"name": stage["name"]} for values, stage in zip(own, stages, strict=True)]
+
+
+def _keywords(parser: _Parser, keywords: dict[str, Any]) -> tuple[dict[str, Any], Path | None]:
+    values = {
+        key: list(value) if isinstance(value, tuple | set) else getattr(value, "value", value)
+        for key, value in keywords.items()
+    }
+    path = values.pop("config", None)
+    return _values(parser, values, {}, "finetune()"), path and Path(path)
+
+
+def _file_stages(
+    parser: _Parser, flags: dict[str, Any], path: Path | None
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     values, as_typed = _read_config(path) if path else ({}, {})
     listed = values.pop("stages", None)
     shared = _overridden(_values(parser, values, as_typed, str(path)), flags)
@@ -140,6 +191,7 @@ def default_output_dir(recipe: str) -> str:
     return f"runs/{recipe}"
 
 
+@functools.cache
 def _parser(recipe: str) -> _Parser:
     parser = _Parser(
         (RECIPES[recipe], TrainingArguments), prog=f"emonavi {recipe}", usage="%(prog)s [flags]", allow_abbrev=False
@@ -199,7 +251,7 @@ def _values(parser: _Parser, values: dict[str, Any], as_typed: dict[str, Any], w
     for key, value in values.items():
         if key not in _keys(parser):
             raise UserError(f"{where}: unknown key {key!r}.{_suggestion(str(key), _keys(parser))}")
-        if value is None:
+        if value is None or value == []:
             continue
         typed = as_typed.get(key, value)  # A key that YAML's << brought in is not among those typed here.
         if isinstance(value, list):

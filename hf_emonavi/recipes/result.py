@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import logging
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from hf_emonavi.models import adapters, vision
 from hf_emonavi.recipes import card, moments
+from hf_emonavi.recipes.baseline import Baseline
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.options import LoraOptions
 from hf_emonavi.recipes.ranks import on_first
@@ -17,18 +18,33 @@ from hf_emonavi.recipes.schedule import Schedule, by_length
 from hf_emonavi.recipes.trainer import RecipeTrainer, writing
 from hf_emonavi.runs import report
 from hf_emonavi.runs.card import last_part
-from hf_emonavi.runs.records import LABELS, RESULTS, Record
+from hf_emonavi.runs.evaluation import Evaluation
+from hf_emonavi.runs.records import EVALUATION, LABELS, RESULTS, Record
 from hf_emonavi.trainer import card_section
 
-logger = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Result:
+    numbers: dict[str, Any]  # all_results.json
+    before: Evaluation | None  # A run that an earlier release began has none.
+    after: Evaluation
+    record: Record  # With this run in its history.
 
 
 def stage_result(
-    trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedule: Schedule, record: Record, path: Path
-) -> tuple[dict[str, Any], Record]:
-    """Write all of the result into `path`. Returns the results, and the record with this run in its history."""
+    trainer: RecipeTrainer,
+    metrics: dict[str, float],
+    job: Job,
+    schedule: Schedule,
+    record: Record,
+    baseline: Baseline,
+    out_of_time: bool,
+    path: Path,
+) -> Result:
+    """Write all of the result into `path`."""
     section = card_section(trainer)  # Before the last evaluation, which the stop rule takes for part of the run.
-    results = _measure(trainer, metrics, job, schedule)
+    results, after = _measure(trainer, metrics, job, schedule, baseline, out_of_time)
+    before = baseline.before
     record = dataclasses.replace(record, history=[*record.history, _history_line(job, results)])
 
     def write_the_rest() -> None:
@@ -44,8 +60,11 @@ def stage_result(
         if job.corpus.labels:
             _write_json(path / LABELS, job.corpus.labels)
         _write_json(path / RESULTS, results)
+        _write_json(
+            path / EVALUATION, {"before": before and dataclasses.asdict(before), "after": dataclasses.asdict(after)}
+        )
         trainer.state.save_to_json(str(path / TRAINER_STATE_NAME))
-        (path / "README.md").write_text(card.run_card(job, results, record, section), encoding="utf-8")
+        (path / "README.md").write_text(card.run_card(job, results, before, after, record, section), encoding="utf-8")
         folder = path.parent.absolute()
         stages = [(name, folder.parent / name) for name in job.stage.names[:-1]] + [(folder.name, path)]
         report.write([report.Run(folder.name, stages)], path / report.FILE)
@@ -55,26 +74,35 @@ def stage_result(
         if job.stage.names:
             moments.save(trainer, path)
         on_first(write_the_rest)
-    return results, record
+    return Result(results, before, after, record)
 
 
 def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def _measure(trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedule: Schedule) -> dict[str, Any]:
+def _measure(
+    trainer: RecipeTrainer,
+    metrics: dict[str, float],
+    job: Job,
+    schedule: Schedule,
+    baseline: Baseline,
+    out_of_time: bool,
+) -> tuple[dict[str, Any], Evaluation]:
     state, corpus = trainer.state, job.corpus
     reason = _why_it_ended(trainer, schedule)
+    if out_of_time:
+        reason = f"Stopped at step {state.global_step}, the time limit. The same command goes on from there."
     step = state.best_global_step if schedule.keep_best and state.best_global_step else state.global_step
     known = {entry["step"]: entry for entry in state.log_history if "eval_loss" in entry}
-    if known.keys() >= {0, step} and (before := known[0]["eval_loss"]) < (after := known[step]["eval_loss"]):
-        logger.warning("Training did not help: the held-out loss went from %.4f to %.4f.", before, after)
     if step in known and step > trainer.first_step and len(schedule.watched) == len(corpus.held_out):
         scores = known[step]
     else:
         scores = trainer.evaluate(by_length(corpus.held_out))
+    after, before = baseline.measure(scores), baseline.before
     results = {
-        **{key: scores[key] for key in ("eval_loss", "eval_accuracy") if key in scores},
+        **{f"eval_{name}": value for name, value in after.numbers().items()},
+        **{f"base_{name}": value for name, value in (before.numbers() if before else {}).items()},
         "steps": state.global_step,
         "epoch": state.epoch,
         "result_step": step,
@@ -88,7 +116,7 @@ def _measure(trainer: RecipeTrainer, metrics: dict[str, float], job: Job, schedu
         results["earlier_stages"] = {
             name: trainer.predict(by_length(examples)).metrics["test_loss"] for name, examples in earlier.items()
         }
-    return results
+    return results, after
 
 
 def _why_it_ended(trainer: RecipeTrainer, schedule: Schedule) -> str:

@@ -3,30 +3,38 @@
 import dataclasses
 import json
 import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import set_seed
 
+from hf_emonavi import console
+from hf_emonavi.data.tokens import column, take
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import identity
+from hf_emonavi.recipes.baseline import Baseline
 from hf_emonavi.recipes.job import Job
+from hf_emonavi.recipes.progress import Progress, TimeLimit, show_plan
 from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.result import stage_result
-from hf_emonavi.recipes.schedule import Schedule, plan_schedule
+from hf_emonavi.recipes.result import Result, stage_result
+from hf_emonavi.recipes.schedule import Schedule, by_length, plan_schedule
 from hf_emonavi.recipes.signals import StopRequest
+from hf_emonavi.recipes.task_trainer import trainer_class
 from hf_emonavi.recipes.trainable import build_model
-from hf_emonavi.recipes.trainer import EmoNaviRecipeTrainer, RecipeTrainer
 from hf_emonavi.runs import hub
+from hf_emonavi.runs.evaluation import comparison
 from hf_emonavi.runs.folder import CHOICES, Past, RunFolder
-from hf_emonavi.runs.records import RESULTS, Record, differences
-from hf_emonavi.trainer import is_emonavi
+from hf_emonavi.runs.records import REPORT, RESULTS, Record, differences, own_record
 
 logger = logging.getLogger(__name__)
 
+OUT_OF_TIME = {"out_of_time": True}  # In place of a goal, for a result that the same command goes on from.
 
-def execute(job: Job, request: StopRequest) -> None:
-    """Bring the job's folder to its finished state, from whichever it is in."""
+
+def execute(job: Job, request: StopRequest) -> bool:
+    """Bring the job's folder to its finished state, from whichever it is in. Returns False if time ran out."""
     args, given, overwrite = job.args, job.given, job.options.overwrite_output_dir
     folder = RunFolder(Path(args.output_dir))
     named = Path(args.resume_from_checkpoint).expanduser() if args.resume_from_checkpoint else None
@@ -50,6 +58,7 @@ def execute(job: Job, request: StopRequest) -> None:
             _train(job, schedule, folder, record, past, request)
         if destination:
             hub.upload(folder.path, destination)
+        return on_first(lambda: (own_record(folder.path) or record).finished != OUT_OF_TIME)
     finally:
         folder.unlock()
 
@@ -94,27 +103,65 @@ def _is_finished(past: Past, schedule: Schedule, folder: RunFolder, record: Reco
 
 def _train(job: Job, schedule: Schedule, folder: RunFolder, record: Record, past: Past, request: StopRequest) -> None:
     set_seed(job.args.seed)  # Trainer seeds too, but only after the adapter or the head has been drawn.
-    kind = EmoNaviRecipeTrainer if is_emonavi(job.args.optim) else RecipeTrainer
-    model = build_model(job, past.checkpoint.path if past.checkpoint else None)
-    trainer = kind(model=model, job=job, schedule=schedule, record=record.stored(), start=past.checkpoint)
-    if past.checkpoint:
-        logger.info("Continuing from %s.", past.checkpoint.path)
+    start = past.checkpoint.path if past.checkpoint else None
+    model = build_model(job, start)
+    show_plan(job, model, identity.engine(job.args))
+    job, schedule = _with_start(job, schedule, model)
+    trainer = trainer_class(job)(model=model, job=job, schedule=schedule, record=record.stored(), start=past.checkpoint)
+    Progress(ceiling=schedule.auto_stop, bar=not job.given.get("disable_tqdm")).replace_stock(trainer)
+    trainer.add_callback(baseline := Baseline(trainer, job, start, len(schedule.watched) == len(job.corpus.held_out)))
+    limit = TimeLimit(request.began + (job.options.seconds() or 0), trainer.accelerator)
+    if job.options.time_limit:
+        trainer.add_callback(limit)
+    if start:
+        logger.info("Continuing from %s.", start)
     with request:
         metrics = trainer.train_until_stopped(request, lambda: folder.begin(record, job.options.overwrite_output_dir))
-        results, finished = stage_result(trainer, metrics, job, schedule, record, folder.staging)
-        results = on_first(lambda: _publish(folder, results, finished, schedule))
+        result = stage_result(trainer, metrics, job, schedule, record, baseline, limit.reached, folder.staging)
+        published = on_first(
+            lambda: _publish(folder, result, schedule, OUT_OF_TIME if limit.reached else _goal(schedule))
+        )
     trainer.accelerator.free_memory()
-    logger.info("%s", results["stop_reason"])
-    accuracy = f"; accuracy: {results['eval_accuracy']:.4f}" if job.corpus.labels else ""
-    step, loss = results["result_step"], results["eval_loss"]
-    logger.info("Saved step %d in %s. Held-out loss: %.4f%s.", step, folder.path, loss, accuracy)
+    logger.info("%s", result.numbers["stop_reason"])
+    if published:
+        _summarise(job, result, folder.path)
+    else:
+        logger.info("The earlier result in %s is better, and stays.", folder.path)
 
 
-def _publish(folder: RunFolder, results: dict[str, Any], record: Record, schedule: Schedule) -> dict[str, Any]:
-    """Returns the results of what is in the folder afterwards."""
-    earlier = _results(folder.path) if record.result_is_best and folder.holds_result() else None
-    if earlier and earlier["eval_loss"] < results["eval_loss"] and earlier["result_step"] != results["result_step"]:
-        folder.keep_result(_goal(schedule))
-        return earlier | {"stop_reason": f"{results['stop_reason']} The earlier result is better, and stays."}
-    folder.publish(dataclasses.replace(record, result_is_best=schedule.keep_best), _goal(schedule))
-    return results
+def _with_start(job: Job, schedule: Schedule, model: Any) -> tuple[Job, Schedule]:
+    noted = job.with_start(model)
+    if noted is job:
+        return job, schedule
+    held_out = noted.corpus.held_out  # The schedule has chosen among these by their prompts.
+    watched = take(held_out, np.flatnonzero(np.isin(column(held_out, "group"), column(schedule.watched, "group"))))
+    return noted, dataclasses.replace(schedule, watched=by_length(watched))
+
+
+def _publish(folder: RunFolder, result: Result, schedule: Schedule, goal: dict[str, Any]) -> bool:
+    """Unless the folder has a better result of the same run."""
+    earlier, now = (
+        _results(folder.path) if result.record.result_is_best and folder.holds_result() else None,
+        result.numbers,
+    )
+    if earlier and earlier["eval_loss"] < now["eval_loss"] and earlier["result_step"] != now["result_step"]:
+        folder.keep_result(goal)
+        return False
+    # What time cut short is replaced by what the same command would have given without a limit.
+    folder.publish(dataclasses.replace(result.record, result_is_best=schedule.keep_best and goal != OUT_OF_TIME), goal)
+    return True
+
+
+def _summarise(job: Job, result: Result, folder: Path) -> None:
+    logger.info("\n%s\n", console.table(comparison(result.before, result.after, ("before", "after"))))
+    if result.before and result.before.loss < result.after.loss:
+        logger.warning(
+            "Training did not help: the held-out loss went from %.4f to %.4f.", result.before.loss, result.after.loss
+        )
+    logger.info("Saved step %d in %s. Plots and answers: %s", result.numbers["result_step"], folder, folder / REPORT)
+    name = shlex.quote(str(folder))
+    chats = job.is_chat() and job.task.auto == "CausalLM"
+    pair = " --pair TEXT" * (job.task.name == "pair_classification")
+    logger.info("Try it: %s", f"emonavi chat {name}" if chats else f"emonavi generate {name} --prompt TEXT{pair}")
+    if job.recipe == "lora":
+        logger.info("To serve it: emonavi merge %s --fold --output_dir %s", name, shlex.quote(f"{folder}-whole"))

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,7 @@ class StopRequest:
     """While entered, the two signals are noted instead of ending the process."""
 
     def __init__(self) -> None:
+        self.began = time.monotonic()  # From which a time limit counts.
         self._received = 0
         self._previous: dict[int, Any] = {}
         self._launcher = os.getppid() if any(name in os.environ for name in _LAUNCHER_VARIABLES) else None

@@ -31,7 +31,9 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     dtype = weights_dtype(options.dtype, lora is not None, job.args.mixed_precision)
     extra = _four_bits(job, dtype) if lora and lora.load_in_4bit else {}
     extra["attn_implementation"] = options.attn_implementation
-    model, heads = base.load(job.task, _is_whole(job, checkpoint), dtype=getattr(torch, dtype), **extra)
+    model, fresh = base.load(job.task, _is_whole(job, checkpoint), dtype=getattr(torch, dtype), **extra)
+    heads = job.task.heads(model, fresh)
+    job.task.start_head(model, fresh, job.corpus.train)
     stopping.settle_generation(model, job.stop_ids())
     others = vision.other_parts(model)
     if not options.adapter:  # An adapter may bring rows for its own tokens.

@@ -13,7 +13,7 @@ from transformers.utils import cached_file
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, vision
-from hf_emonavi.models.base import BaseModel, commit_of, loading, locate, same_model
+from hf_emonavi.models.base import AT_REVISION, BaseModel, commit_of, loading, locate, same_model
 from hf_emonavi.runs.card import is_hub_name
 from hf_emonavi.runs.records import LABELS, Record, last_stage, record_of
 from hf_emonavi.tasks.registry import TASKS, task_of_model
@@ -30,16 +30,27 @@ class Trained:
     task: Task
     tokenizer: PreTrainedTokenizerBase
 
-    def load(self, dtype: Any = None) -> Any:
-        """The model, ready to use on the accelerator if there is one."""
-        device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    def load(self) -> Any:
+        """The model, ready to use."""
+        if self.adapter:
+            require_base(self.adapter, self.base)
+        device, dtype = best_device()
         whole = vision.sees_images(self.base.config) and bool(self.adapter and adapted.is_for_whole_model(self.adapter))
-        model, _ = self.base.load(self.task, whole, dtype=dtype or ("auto" if device else torch.float32))
+        model, _ = self.base.load(self.task, whole, dtype=dtype)
         if self.adapter:
             if (self.adapter / "generation_config.json").is_file():
                 model.generation_config = GenerationConfig.from_pretrained(self.adapter)
             model = adapted.load_adapter(model, self.adapter)
-        return model.to(device or "cpu").eval()
+        return model.to(device).eval()
+
+
+def best_device() -> tuple[Any, Any]:
+    """Where to run a model, and in which type."""
+    return (
+        (torch.accelerator.current_accelerator(), "auto")
+        if torch.accelerator.is_available()
+        else ("cpu", torch.float32)
+    )
 
 
 def open_trained(name: str | Path, base_name: str | None = None, trust_remote_code: bool = False) -> Trained:
@@ -96,7 +107,11 @@ def require_base(adapter: Path, base: BaseModel) -> None:
             return
         wanted = BaseModel(named).identity() if os.path.isdir(named) else named
     if not same_model(wanted, found := base.identity()):
-        raise UserError(f"The adapter {adapter} is for another model: {wanted}, and {base.name} is {found}.")
+        why = f"it was trained on {wanted if AT_REVISION in wanted else named}, and {base.name} is {found}"
+        if base.is_local:
+            why = f"{base.name} does not have the weights that it was trained on"
+            why += " any more" if locate(named or "") == base.name else f", those of {named}"
+        raise UserError(f"The adapter {adapter} is for another model: {why}.")
 
 
 def _task_of_adapter(folder: Path, record: Record, base: BaseModel) -> Task:

@@ -8,19 +8,20 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from hf_emonavi.runs.records import Record
+from hf_emonavi.tasks.task import Task
 
 TEMPLATE = Path(__file__).parents[1] / "model_cards" / "template.md"
+HERE = 'name = "."  # this folder'  # An upload puts the repository in its place.
 
 
 def as_text(value: Any) -> str:
     """Spell with character references whatever Markdown or HTML could read as markup."""
-    markup = r"[^\w .,/=+;:()-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|:(?! )"
+    markup = r"[^\w .,/=+;:()%±-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|:(?! )"
     return re.sub(markup, lambda match: f"&#{ord(match[0])};", str(value))
 
 
 def table(heading: str, rows: dict[str, Any]) -> str:
-    lines = [f"| {as_text(name)} | {as_text(value)} |" for name, value in rows.items() if value is not None]
-    return "\n".join([f"| {heading} | Value |", "|---|---|", *lines])
+    return markdown([(heading, "Value"), *(row for row in rows.items() if row[1] is not None)])
 
 
 def last_part(path: str | Path) -> str:
@@ -36,34 +37,26 @@ def shown_name(name: str) -> str:
     return name if is_hub_name(name) else last_part(name)
 
 
+def markdown(rows: Sequence[Sequence[Any]]) -> str:
+    lines = [f"| {' | '.join(map(as_text, row))} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
 def render(
-    folder: str | Path,
+    title: str,
     summary: str,
     sections: Sequence[str],
     record: Record,
+    task: Task,
     *,
     adapter: bool,
     tags: Sequence[str],
     **metadata: Any,
 ) -> str:
-    """Fill the template. `record` is the run's, with its history and any labels."""
-    classify = bool(record.labels)
-    kind = "SequenceClassification" if classify else "CausalLM"
-    if adapter:
-        imports = f"from peft import AutoPeftModelFor{kind}\nfrom transformers import AutoTokenizer\n\n"
-        loading = f'{imports}model = AutoPeftModelFor{kind}.from_pretrained("RUN")'
-        if classify:
-            loading = (
-                f"import json\n\n{imports.replace('AutoTokenizer', 'AutoTokenizer, utils')}"
-                'labels = json.load(open(utils.cached_file("RUN", "labels.json")))\n'
-                f'model = AutoPeftModelFor{kind}.from_pretrained("RUN", id2label=dict(enumerate(labels)))'
-            )
-    else:
-        loading = f"from transformers import AutoModelFor{kind}, AutoTokenizer\n\n"
-        loading += f'model = AutoModelFor{kind}.from_pretrained("RUN")'
+    """Fill the template. `record` is the run's, with its history."""
     data = ModelCardData(
         library_name="peft" if adapter else "transformers",
-        pipeline_tag=pipeline_tag(classify),
+        pipeline_tag=task.pipeline_tag,
         tags=[*tags, *["lora"] * adapter],
         **metadata,
     )
@@ -71,12 +64,21 @@ def render(
     parts = [*sections, f"## History\n\n{history}" if len(record.history) > 1 else ""]
     return TEMPLATE.read_text(encoding="utf-8").format(
         metadata=data.to_yaml(),
-        title=as_text(last_part(folder)),
+        title=as_text(title),
         summary=summary,
+        code=f"{_loading(task, adapter)}\n{task.usage(record.chat is not False)}",
         sections="\n\n".join(part.strip() for part in parts if part),
-        loading=loading,
     )
 
 
-def pipeline_tag(classify: bool) -> str:
-    return "text-classification" if classify else "text-generation"
+def _loading(task: Task, adapter: bool) -> str:
+    kind, settings = f"Auto{'Peft' * adapter}ModelFor{task.auto}", ""
+    lines = [f"from peft import {kind}", "from transformers import AutoTokenizer"]
+    lines = [*(lines if adapter else [f"from transformers import {kind}, AutoTokenizer"]), "", HERE]
+    if adapter and task.labels:
+        lines[:2] = ["import json", "", lines[0], f"{lines[1]}, utils"]
+        lines.append('labels = json.load(open(utils.cached_file(name, "labels.json")))')
+        settings = ", id2label=dict(enumerate(labels)), ignore_mismatched_sizes=True"
+    return "\n".join(
+        [*lines, f"model = {kind}.from_pretrained(name{settings})", "tokenizer = AutoTokenizer.from_pretrained(name)"]
+    )

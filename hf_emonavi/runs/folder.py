@@ -1,6 +1,7 @@
 """A run's output folder: whose it is, where to continue, and how the result enters it. First process only."""
 
 import logging
+import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,11 +36,13 @@ class RunFolder:
         self.path = path
         self.staging = path / ".result.partial"
         self._lock = FileLock(path / ".lock")
+        self._created = False
 
     def lock(self) -> None:
         """Hold the folder until `unlock`, or until this process dies."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output_dir {self.path} is a file.")
+        self._created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(timeout=0)
@@ -48,6 +51,8 @@ class RunFolder:
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def unlock(self) -> None:
+        if self._created and os.listdir(self.path) == [".lock"]:  # The command was refused.
+            shutil.rmtree(self.path, ignore_errors=True)
         self._lock.release()
 
     def survey(self, identity: Identity, named: Path | None, overwrite: bool) -> Past:

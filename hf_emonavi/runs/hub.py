@@ -11,11 +11,17 @@ from typing import Any
 from huggingface_hub import HfApi
 
 from hf_emonavi.errors import UserError
-from hf_emonavi.runs.records import MOMENTS, REPORT, record_of
+from hf_emonavi.runs.card import HERE
+from hf_emonavi.runs.records import CARD, EVALUATION, MOMENTS, REPORT, record_of
 
 logger = logging.getLogger(__name__)
 
-PRIVATE = ("trainer_state.json", MOMENTS, REPORT)  # The first has local paths, and the last held-out rows.
+PRIVATE = (
+    "trainer_state.json",
+    MOMENTS,
+    REPORT,
+    EVALUATION,
+)  # The first has local paths, and the last two held-out rows.
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ def upload(folder: Path, to: Destination) -> None:
     names = sorted({name.replace(".new.", ".") for name in record_of(folder).files}.difference(PRIVATE))
     with tempfile.TemporaryDirectory(prefix=".upload", dir=folder) as temporary:
         for name in names:
-            _stage(folder / name, Path(temporary, name))
+            _stage(folder / name, Path(temporary, name), to.repo_id)
         try:
             to.api.upload_folder(repo_id=to.repo_id, folder_path=temporary, allow_patterns=names, revision=to.revision)
         except Exception as error:
@@ -51,13 +57,15 @@ def upload(folder: Path, to: Destination) -> None:
     logger.info("Uploaded to %s.", to.repo_id)
 
 
-def _stage(source: Path, copy: Path) -> None:
+def _stage(source: Path, copy: Path, repo_id: str) -> None:
     copy.parent.mkdir(exist_ok=True)
     if source.name.endswith("config.json"):
         settings = json.loads(source.read_bytes())
         if _is_path(settings.get("base_model_name_or_path")):
             logger.warning("The base is a local folder, so the uploaded adapter names none. Publish that too, or fold.")
         copy.write_text(json.dumps(_without_paths(settings), indent=2) + "\n", encoding="utf-8")
+    elif source.name == CARD:
+        copy.write_bytes(source.read_bytes().replace(HERE.encode(), f"name = {json.dumps(repo_id)}".encode()))
     elif source.is_dir():
         shutil.copytree(source, copy)
     else:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from hf_emonavi.data.digests import digest_files
-from hf_emonavi.runs.records import CARD, LABELS, MOMENTS, RECORD, REPORT, RESULTS, Record
+from hf_emonavi.runs.records import CARD, EVALUATION, LABELS, MOMENTS, RECORD, REPORT, RESULTS, Record
 
 WEIGHTS = ("adapter_model.*", "model.safetensors*", "model-[0-9]*.safetensors", "pytorch_model*.bin*")
 # A stranger's file of one of these names would be read as a part of the result.
 MODEL_FILES = (
     *WEIGHTS,
-    *("adapter_config.json", "config.json", "generation_config.json", LABELS, MOMENTS),
+    *("adapter_config.json", "config.json", "generation_config.json", LABELS, MOMENTS, EVALUATION),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "trainer_state.json", RESULTS),
 )
 RUN_FILES = ("checkpoint-[0-9]*", *MODEL_FILES, REPORT, CARD, RECORD)

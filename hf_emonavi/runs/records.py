@@ -11,29 +11,26 @@ from hf_emonavi.runs.storage import read_record
 RECORD = "emonavi_run.json"
 MARKER = "emonavi_checkpoint.json"
 RESULTS = "all_results.json"
+EVALUATION = "evaluation.json"
 MOMENTS = "moments.pt"
 LABELS = "labels.json"
 CARD = "README.md"
 REPORT = "report.html"
 
 
-def _called(phrase: str) -> Any:
-    return field(default=None, metadata={"phrase": phrase})
-
-
 @dataclass(frozen=True)
 class Identity:
     """All that must stay the same for a run to be continued. Models and data are named by their content."""
 
-    recipe: str | None = _called("the recipe")
-    model: str | None = _called("the model")
-    adapter: str | None = _called("the adapter")
-    tokenizer: str | None = _called("the tokenizer or its chat template")
-    train_data: str | None = _called("the training data")
-    held_out_data: str | None = _called("the held-out data")
-    earlier_stages: list[str] | None = _called("the list of earlier stages")
-    frozen_adapter: str | None = _called("the frozen adapter")
-    replay: float | None = _called("replay")
+    recipe: str | None = field(default=None, metadata={"phrase": "the recipe"})
+    model: str | None = field(default=None, metadata={"phrase": "the model"})
+    adapter: str | None = field(default=None, metadata={"phrase": "the adapter"})
+    tokenizer: str | None = field(default=None, metadata={"phrase": "the tokenizer or its chat template"})
+    train_data: str | None = field(default=None, metadata={"phrase": "the training data"})
+    held_out_data: str | None = field(default=None, metadata={"phrase": "the held-out data"})
+    earlier_stages: list[str] | None = field(default=None, metadata={"phrase": "the list of earlier stages"})
+    frozen_adapter: str | None = field(default=None, metadata={"phrase": "the frozen adapter"})
+    replay: float | None = field(default=None, metadata={"phrase": "replay"})
     flags: dict[str, Any] = field(default_factory=dict)
 
     def changes(self, now: "Identity") -> list[str]:
@@ -50,7 +47,7 @@ _PHRASES = {entry.metadata["phrase"]: entry.name for entry in dataclasses.fields
 
 @dataclass(frozen=True)
 class Record:
-    """Stored with a run, a merge and each checkpoint. It holds no local path. The default is a stranger's folder."""
+    """Stored with a run, a merge and each checkpoint. It is never uploaded. The default is a stranger's folder."""
 
     identity: Identity = field(default_factory=Identity)
     task: str | None = None
@@ -58,6 +55,7 @@ class Record:
     chat: bool | None = None
     system: str | None = None  # The system prompt, if all rows had the same.
     base: str | None = None  # The model that this run trained, or that its adapter needs.
+    base_name: str | None = None  # Where that was.
     origin: str | None = None  # The model at the start of all stages and merges.
     stages: list[str] = field(default_factory=list)
     history: list[str] = field(default_factory=list)

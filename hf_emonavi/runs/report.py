@@ -2,6 +2,7 @@
 
 import html
 import io
+import itertools
 import json
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from typing import Any
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints
-from hf_emonavi.runs.records import RESULTS
+from hf_emonavi.runs.evaluation import Evaluation, comparison
+from hf_emonavi.runs.records import EVALUATION, RESULTS
 
 FILE = "report.html"
 STATE = "trainer_state.json"
@@ -37,12 +39,16 @@ PAGE = """<!doctype html>
 body {{ font: 15px/1.4 system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em; color: #222; }}
 table {{ border-collapse: collapse; }} svg {{ width: 100%; height: auto; }} h1, td {{ overflow-wrap: break-word; }}
 th, td {{ text-align: left; vertical-align: top; padding: .3em 1em .3em 0; border-bottom: 1px solid #ddd; }}
+.answers {{ table-layout: fixed; width: 100%; }} .answers td {{ white-space: pre-wrap; }}
+table + table, details {{ margin-top: 1em; }}
 </style>
 <h1>{title}</h1>
 <table>
 <tr><th>Run<th>Stage<th>Steps<th>Held-out loss<th>Why it stopped
 {rows}
 </table>
+{evaluations}
+<h2>Training</h2>
 <p>A dashed upright line is the start of a stage, a dotted one the stop, and a star the weights that were kept.</p>
 {plot}
 </html>
@@ -129,6 +135,43 @@ def _plot(runs: Sequence[list[_Log]], colours: Sequence[str]) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
+def _table(rows: Sequence[Sequence[Any]], style: str = "") -> str:
+    cells = [[html.escape(f"{cell:.3f}" if isinstance(cell, float) else str(cell)) for cell in row] for row in rows]
+    lines = [
+        f"<tr>{tag}{tag.join(row)}</tr>" for row, tag in zip(cells, ["<th>"] + ["<td>"] * len(cells), strict=False)
+    ]
+    return f'<table class="{style}">{"".join(lines)}</table>'
+
+
+def _evaluation(name: str, folder: Path) -> str:
+    """Before and after, for a run of the recipes."""
+    try:
+        stored = json.loads((folder / EVALUATION).read_bytes())
+        before, after = stored["before"] and Evaluation.read(stored["before"]), Evaluation.read(stored["after"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
+    found = after.findings
+    parts = [f"<h2>Before and after{html.escape(name)}</h2>", _table(comparison(before, after, ("before", "after")))]
+    if found.samples:
+        earlier = [one["answer"] for one in before.findings.samples] if before else []
+        answers = itertools.zip_longest(found.samples, earlier[: len(found.samples)], fillvalue="")
+        rows = [[one["prompt"], one["wanted"], was, one["answer"]] for one, was in answers]  # type: ignore[index]
+        parts += ["<p>Held-out prompts and the start of each answer. This page is never uploaded.</p>"]
+        parts += [_table([["Prompt", "In the data", "Before", "After"], *rows], "answers")]
+    for summary, heading, entries in (
+        ("The commonest confusions", ["label", "taken for", "rows"], found.confusions),
+        (
+            "Each class, worst first",
+            ["class", "precision", "recall", "F1", "rows"],
+            sorted(found.classes, key=lambda one: one["f1"]),
+        ),
+    ):
+        if entries:
+            table = _table([heading, *(list(one.values()) for one in entries)])
+            parts.append(f"<details{' open' * (len(entries) <= 10)}><summary>{summary}</summary>{table}</details>")
+    return "\n".join(parts)
+
+
 def write(runs: Sequence[Run], path: Path) -> None:
     from matplotlib.colors import TABLEAU_COLORS
 
@@ -143,4 +186,8 @@ def write(runs: Sequence[Run], path: Path) -> None:
             row = "<td>".join(html.escape(str(cell)) for cell in cells)
             rows.append(f'<tr><td><span style="color: {colour}">■</span>&nbsp;{row}')
     title = html.escape(", ".join(run.name for run in runs))
-    path.write_text(PAGE.format(title=title, rows="\n".join(rows), plot=_plot(logs, colours)), encoding="utf-8")
+    evaluations = [_evaluation(f": {run.name}" * (len(runs) > 1), run.stages[-1][1]) for run in runs]
+    path.write_text(
+        PAGE.format(title=title, evaluations="\n".join(evaluations), rows="\n".join(rows), plot=_plot(logs, colours)),
+        encoding="utf-8",
+    )

@@ -2,19 +2,34 @@
 
 from typing import Any
 
+from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.sources import Source
+from hf_emonavi.errors import UserError
 from hf_emonavi.tasks.causal import Causal
-from hf_emonavi.tasks.classification import Classification
+from hf_emonavi.tasks.classification import Classification, PairClassification
+from hf_emonavi.tasks.multilabel import MultiLabel
+from hf_emonavi.tasks.preference import Preference
+from hf_emonavi.tasks.regression import Regression
+from hf_emonavi.tasks.seq2seq import Seq2Seq
 from hf_emonavi.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Causal)}  # The first that suits is taken.
+# The first that suits is taken.
+_ALL: tuple[type[Task], ...] = (Preference, MultiLabel, Regression, PairClassification, Classification, Seq2Seq, Causal)
+TASKS = {task.name: task for task in _ALL}
 
 
-def choose(kind: str, config: Any) -> type[Task]:
-    return next(task for task in TASKS.values() if task.suits(kind, config))
+def choose(train: Source, config: Any, options: DataOptions) -> type[Task]:
+    task = next(task for task in _ALL if task.suits(train, config, options))
+    for flag, owner in (("regression", Regression), ("dpo_beta", Preference)):
+        if getattr(options, flag) and task is not owner:
+            raise UserError(f"--{flag} does not apply to {train.name}, whose rows are for {task.title}.")
+    return task
 
 
 def task_of_model(config: Any) -> Task:
     """The task of a model that no run describes."""
-    if any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
-        return Classification(tuple(name for _, name in sorted(config.id2label.items())))
-    return choose("chat", config)()
+    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
+        return Seq2Seq() if config.is_encoder_decoder else Causal()
+    labels = tuple(name for _, name in sorted(config.id2label.items()))
+    several = config.problem_type == MultiLabel.problem_type
+    return MultiLabel(labels) if several else Regression(labels) if len(labels) == 1 else Classification(labels)

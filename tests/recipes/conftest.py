@@ -39,7 +39,7 @@ class Recipes:
         self.printed = self.messages = ""
 
     def command(self, recipe="lora", out="run", **flags):
-        flags = {"model_name_or_path": self.model, "train_file": self.data, "use_cpu": True, **flags}
+        flags = {"model_name_or_path": self.model, "train_file": self.data, "use_cpu": True, "eval_answers": 0, **flags}
         flags["output_dir"] = self.root / out
         return [
             recipe,

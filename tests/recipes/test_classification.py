@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import pytest
@@ -16,9 +17,15 @@ def files(tmp_path):
     }
 
 
-def scores_by_the_cards_own_example(run):
+def run_the_cards_example(run):
     names = {}
-    exec(re.search(r"```python\n(.*)```", (run / "README.md").read_text(), re.S)[1].replace("RUN", str(run)), names)
+    with contextlib.chdir(run):
+        exec(re.search(r"```python\n(.*)```", (run / "README.md").read_text(), re.S)[1], names)
+    return names
+
+
+def scores_by_the_cards_own_example(run):
+    names = run_the_cards_example(run)
     model, tokenizer, rows = names["model"].eval(), names["tokenizer"], tiny.labelled(13, seed=1)
     with torch.no_grad():
         logits = torch.cat([model(torch.tensor([tokenizer(row["text"])["input_ids"]])).logits for row in rows])

@@ -129,3 +129,23 @@ def test_runs_stages_and_merges_of_a_release_open_and_go_on(recipes, tmp_path, m
     assert "2 tensors keep their moments from one" in recipes.messages
     recipes.other("merge", f"{commit}/merge", "--fold", "--output_dir", "whole")
     assert stock.load(tmp_path / "whole").generation_config.eos_token_id == [2, 0]
+
+
+def test_an_adapters_base_is_not_overwritten_by_its_fold_and_is_missed_if_it_changes(recipes, tmp_path):
+    base = recipes("full", "base", max_steps=1)
+    run = recipes(model_name_or_path=base, max_steps=1)
+    recipes.other("merge", run, "--fold", "--output_dir", base, "--overwrite_output_dir", status=1)
+    assert "holds the adapters' base model" in recipes.messages
+    recipes("full", "base", max_steps=2)
+    recipes.other("generate", run, "--prompt", "say red", status=1)
+    assert "does not have the weights that it was trained on any more" in recipes.messages
+
+
+def test_runs_with_different_templates_are_not_merged(recipes, tmp_path):
+    (tmp_path / "other.jinja").write_text(tiny.CHAT_TEMPLATE)
+    runs = recipes(out="a", max_steps=1), recipes(out="b", max_steps=1, chat_template=tmp_path / "other.jinja")
+    recipes.other("merge", *runs, "--output_dir", tmp_path / "sum", status=1)
+    assert "different chat templates" in recipes.messages
+    assert not (tmp_path / "sum").exists()
+    recipes.other("merge", *runs, "--weights", 0, 1, "--output_dir", tmp_path / "sum")
+    assert (tmp_path / "sum/chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE

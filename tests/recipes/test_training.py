@@ -147,7 +147,7 @@ def test_the_demo_prints_a_loss_and_an_answer_before_and_after(recipes, tmp_path
     monkeypatch.setattr(sys, "argv", ["run.py", "--model", str(model), "--folder", str(tmp_path), "--steps", "10"])
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(str(ROOT / "demo/run.py"), run_name="__main__")
-    losses = history(tmp_path / "adapter", "eval_loss")
+    losses = [tiny.read_json(tmp_path / "adapter/all_results.json")[key] for key in ("base_loss", "eval_loss")]
     printed = capsys.readouterr().out
     assert losses[1] < losses[0]
     assert f"Before: held-out loss {losses[0]:.3f}" in printed

@@ -5,14 +5,17 @@ import json
 import random
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    BertConfig,
     DistilBertConfig,
     GPT2Config,
     LlamaConfig,
     PreTrainedTokenizerFast,
+    T5Config,
 )
 
 WORDS = ["red", "green", "blue", "cat", "dog", "owl", "one", "two", "six", "sun", "moon", "tree"]
@@ -40,14 +43,27 @@ def make_tokenizer(chat_template=None):
 
 
 def save_model(path, kind="llama", chat_template=None, seed=0):
-    """A Llama; a GPT-2, which has dropout and tied weights; or a DistilBERT, an encoder whose head has two layers."""
+    """A Llama; a GPT-2, which has dropout and tied weights; a DistilBERT, with a two-layer head; a BERT; or a T5."""
     tokenizer = make_tokenizer(chat_template)
     shared = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     shared |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128}
     shared |= {"initializer_range": 0.1}
     config = LlamaConfig(intermediate_size=64, **shared) if kind == "llama" else GPT2Config(**shared)
     torch.manual_seed(seed)
-    if kind == "distilbert":
+    if kind == "t5":
+        sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 1}
+        config = T5Config(vocab_size=len(tokenizer), eos_token_id=0, pad_token_id=1, **sizes)
+        AutoModelForSeq2SeqLM.from_config(config).save_pretrained(path)
+    elif kind == "bert":
+        marks = [("<start>", 1), (END_OF_TURN, 2)]
+        pair = "<start> $A <end> $B:1 <end>:1"
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<start> $A <end>", pair, marks)
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = [
+            *tokenizer.model_input_names,
+            "token_type_ids",
+        ]
+        AutoModel.from_config(BertConfig(intermediate_size=64, **shared)).save_pretrained(path)
+    elif kind == "distilbert":
         AutoModel.from_config(DistilBertConfig(hidden_dim=64, **shared)).save_pretrained(path)
     else:
         AutoModelForCausalLM.from_config(config).save_pretrained(path)

@@ -1,0 +1,78 @@
+"""Texts, or pairs of texts, with a number each."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+
+from hf_emonavi.data.labels import are_quantities
+from hf_emonavi.data.layouts import listed
+from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.rows import Row
+from hf_emonavi.data.sources import Source
+from hf_emonavi.errors import UserError
+from hf_emonavi.tasks.classification import LOGITS, Classifier
+from hf_emonavi.tasks.task import Answer, Example, Findings, Task
+
+logger = logging.getLogger(__name__)
+
+SPREADS = (0.02, 30.0)  # The standard deviations that a new head reaches in a usual run.
+
+
+class Regression(Classifier):
+    name = "regression"
+    title = "regression"
+    problem_type = "regression"
+
+    @classmethod
+    def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
+        if train.kind() != "labelled":
+            return False
+        return options.regression or are_quantities(Counter(row["label"] for row in train.each() if row["label"]))
+
+    @classmethod
+    def for_rows(cls, train: Source, config: Any, labels: Sequence[str]) -> Task:
+        return cls(("value",))
+
+    def target(self, row: Row) -> list[float]:
+        try:
+            if math.isfinite(value := float(row["label"])):
+                return [value]
+        except ValueError:
+            pass
+        raise UserError(f"the label {listed([row['label']])} is not a number with a decimal point.")
+
+    def start_head(self, model: Any, fresh: set[str], train: Dataset) -> None:
+        """The outputs are in the data's own units, so that stock tools need no conversion. They start at its mean."""
+        values = torch.tensor(train["target"][:])
+        if len(values) > 1 and not SPREADS[0] <= values.std() <= SPREADS[1]:
+            logger.warning(
+                "The labels vary by %.3g, which a head learns slowly. Scale them to vary by about 1.", values.std()
+            )
+        for name, param in model.named_parameters():
+            if name in fresh and param.shape == (1,):
+                param.data.fill_(values.mean())
+
+    def loss(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
+        return (logits - logits.new_tensor([one["target"] for one in examples])).square()[:, 0]
+
+    def read(self, logits: Tensor) -> Answer:
+        return Answer(f"{float(logits[0]):.4g}")
+
+    def wanted(self, example: Example) -> str:
+        return self.read(torch.tensor(example["target"])).text
+
+    def measure(self, logits: Tensor, examples: Dataset) -> Findings:
+        wanted = torch.tensor(examples["target"][:])
+        scores = {"mean_absolute_error": float((logits - wanted).abs().mean())}
+        if len(wanted) > 2:
+            scores["correlation"] = float(torch.corrcoef(torch.cat([logits, wanted], 1).T)[0, 1].nan_to_num())
+        return Findings(scores)
+
+    def usage(self, chat: bool) -> str:
+        return f"{LOGITS}\nprint(float(logits[0]))"

@@ -1,0 +1,200 @@
+"""Each task learns, continues exactly, trains under DDP, and reports what stock libraries find in its files."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests import launch
+from tests.recipes import forks, stock, tiny
+from tests.recipes.test_classification import run_the_cards_example
+from tests.recipes.test_training import history
+
+
+def texts(count, seed):
+    draw = random.Random(seed)
+    return [draw.choices(tiny.WORDS[:6], k=draw.randint(2, 5)) for _ in range(count)]
+
+
+def preferences(count, seed=0):
+    return [
+        {"prompt": row["prompt"], "chosen": row["response"], "rejected": "moon tree"}
+        for row in tiny.counting(count, seed)
+    ]
+
+
+def pairs(count, seed=0):
+    rows = zip(texts(count, seed), tiny.labelled(count, seed), strict=True)
+    return [{"premise": " ".join(words), "hypothesis": row["text"], "label": row["label"]} for words, row in rows]
+
+
+def tagged(count, seed=0):
+    tags = {"colour": ["a"], "NA": ["a", "b"], "007": []}
+    return [{"text": row["text"], "labels": tags[row["label"]]} for row in tiny.labelled(count, seed)]
+
+
+def scored(count, seed=0):
+    rows = enumerate(texts(count, seed))
+    return [{"text": " ".join(words), "label": 5 + words.count("red") + at / 1000} for at, words in rows]
+
+
+def preference_loss(model, tokenizer, row):
+    def log_probability(reply):
+        prompt, reply = (tokenizer(text)["input_ids"] for text in (row["prompt"] + "\n", reply + tiny.EOS))
+        labels = torch.tensor([[-100] * len(prompt) + reply])
+        return -len(reply) * model(input_ids=torch.tensor([prompt + reply]), labels=labels).loss
+
+    tuned = log_probability(row["chosen"]) - log_probability(row["rejected"])
+    with model.disable_adapter():
+        return -functional.logsigmoid(
+            0.1 * (tuned - log_probability(row["chosen"]) + log_probability(row["rejected"]))
+        ), 1
+
+
+def seq2seq_loss(model, tokenizer, row):
+    labels = tokenizer(row["response"] + tiny.EOS, return_tensors="pt")["input_ids"]
+    return model(**tokenizer(row["prompt"], return_tensors="pt"), labels=labels).loss * labels.numel(), labels.numel()
+
+
+def pair_loss(model, tokenizer, row):
+    inputs = tokenizer(row["premise"], row["hypothesis"], return_tensors="pt")
+    assert inputs["token_type_ids"].any()
+    return model(**inputs, labels=torch.tensor([[*model.config.id2label.values()].index(row["label"])])).loss, 1
+
+
+def tagged_loss(model, tokenizer, row):
+    labels = torch.tensor([[float(label in row["labels"]) for label in model.config.id2label.values()]])
+    return model(**tokenizer(row["text"], return_tensors="pt"), labels=labels).loss, 1
+
+
+def scored_loss(model, tokenizer, row):
+    return model(**tokenizer(row["text"], return_tensors="pt"), labels=torch.tensor([row["label"]])).loss, 1
+
+
+CASES = {
+    "preference": ("llama", preferences, preference_loss, "preference_accuracy"),
+    "seq2seq": ("t5", tiny.counting, seq2seq_loss, "loss"),
+    "pair_classification": ("bert", pairs, pair_loss, "macro_f1"),
+    "multi_label": ("distilbert", tagged, tagged_loss, "exact_match"),
+    "regression": ("distilbert", scored, scored_loss, "correlation"),
+}
+
+
+def files(tmp_path, task):
+    kind, rows = CASES[task][:2]
+    return {
+        "model_name_or_path": tiny.save_model(tmp_path / "model", kind),
+        "train_file": tiny.write_rows(tmp_path / "train.jsonl", rows(48)),
+        "eval_file": tiny.write_rows(tmp_path / "held.jsonl", rows(7, seed=1)),
+    }
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_a_task_learns_resumes_and_reloads(recipes, tmp_path, task):
+    flags, (_, rows, loss_of, score) = files(tmp_path, task) | tiny.BOLD | {"eval_answers": 2}, CASES[task]
+    recipes(max_steps=10, **flags)
+    run = recipes(max_steps=30, **flags)
+    assert tiny.outcome(run) == tiny.outcome(recipes(out="straight", max_steps=30, **flags))
+    results = tiny.read_json(run / "all_results.json")
+    assert tiny.read_json(run / "emonavi_run.json")["run"]["task"] == task
+    assert results["eval_loss"] < 0.8 * results["base_loss"]
+    assert results[f"eval_{score}"] > 0.7
+    assert task != "preference" or results["base_loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+    names = run_the_cards_example(run)
+    with torch.no_grad():
+        sums, counts = zip(*(loss_of(names["model"], names["tokenizer"], row) for row in rows(7, seed=1)), strict=True)
+    assert results["eval_loss"] == pytest.approx(sum(sums).item() / sum(counts), abs=1e-4)
+
+    recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "whole")
+    printed = json.loads(recipes.other("eval", tmp_path / "whole", "--eval_file", flags["eval_file"], "--json"))
+    assert [printed["result"][key] for key in ("loss", score)] == pytest.approx(
+        [results["eval_loss"], results[f"eval_{score}"]], abs=1e-4
+    )
+    assert (
+        len(recipes.other("generate", run, "--prompts_file", flags["eval_file"], "--max_new_tokens", 3).splitlines())
+        == 7
+    )
+    shown = recipes.other("data", flags["eval_file"], "--model_name_or_path", flags["model_name_or_path"])
+    assert len(shown.splitlines()) == (14 if task == "preference" else 7)
+
+
+def on_each_rank(commands):
+    return [forks.command(argv) for argv in commands]
+
+
+@pytest.mark.processes
+def test_two_processes_take_the_steps_of_one(recipes, tmp_path):
+    cases = {}
+    for task in CASES:
+        flags = files(tmp_path / task, task) | {
+            "max_steps": 3,
+            "logging_steps": 1,
+            "optim": "sgd",
+            "learning_rate": 0.1,
+        }
+        config = flags["model_name_or_path"] / "config.json"
+        config.write_text(
+            json.dumps({key: 0.0 if "dropout" in key else value for key, value in tiny.read_json(config).items()})
+        )
+        cases[task] = flags
+    commands = [
+        recipes.command("full", f"two-{task}", per_device_train_batch_size=4, **flags) for task, flags in cases.items()
+    ]
+    assert launch.launch("ddp", on_each_rank, commands) == [[0] * len(CASES)] * 2
+    for task, flags in cases.items():
+        one = recipes("full", f"one-{task}", **flags)
+        for key in ("loss", "eval_loss"):
+            assert history(tmp_path / f"two-{task}", key) == pytest.approx(history(one, key), rel=1e-3), task
+
+
+def test_preferences_go_on_from_an_adapter_which_is_their_reference_and_stop_by_themselves(recipes, tmp_path):
+    first = recipes(out="first", max_steps=5, **tiny.BOLD)
+    rows = tiny.write_rows(tmp_path / "a.jsonl", preferences(10))
+    run = recipes(adapter=first, train_file=rows)
+    results = tiny.read_json(run / "all_results.json")
+    assert results["eval_loss"] < results["base_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert stock.load(run).peft_config["default"].r == 16
+
+
+ASKED, GOOD, BAD = (
+    {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("assistant", "c"))
+)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "a", "chosen": "b", "rejected": "c"},
+        {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+        {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        {"prompt": "a", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
+    ],
+)
+def test_the_layouts_of_preferences(recipes, tmp_path, row):
+    printed = recipes.other("data", tiny.write_rows(tmp_path / "a.jsonl", [row]))
+    assert json.loads(printed) == {"messages": [ASKED, GOOD], "rejected": [ASKED, BAD]}
+
+
+def test_lists_of_labels_in_a_table(recipes, tmp_path):
+    (tmp_path / "a.csv").write_text('text,labels\na,"[""x"", ""y""]"\nb,"[\'x\', \'y\']"\nc,[]\n')
+    rows = map(json.loads, recipes.other("data", tmp_path / "a.csv").splitlines())
+    assert [row.get("labels") for row in rows] == [["x", "y"], ["x", "y"], None]
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "cause"),
+    [
+        ([{"chosen": [ASKED, GOOD], "rejected": [ASKED | {"content": "z"}, BAD]}], {}, "must answer the same prompt"),
+        ([{"chosen": "a b", "rejected": "a c"}], {}, "needs a 'prompt'"),
+        ([{"prompt": "a", "chosen": "b", "rejected": "b"}], {}, "both replies are the same"),
+        ([{"text": "a", "label": "high"}], {"regression": True}, "line 1: the label 'high' is not a number"),
+        ([{"prompt": "a", "response": "b"}], {"dpo_beta": 0.3}, "--dpo_beta does not apply"),
+        ([{"text": "a", "labels": ["x"]}, {"text": "b", "labels": "x"}], {}, "Train on one"),
+    ],
+)
+def test_rows_that_fit_no_task_are_refused(recipes, tmp_path, rows, flags, cause):
+    assert cause in recipes.error(train_file=tiny.write_rows(tmp_path / "a.jsonl", rows), **flags)
