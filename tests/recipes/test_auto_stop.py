@@ -50,7 +50,7 @@ def test_an_interrupted_run_stops_at_the_same_step_for_the_same_reason(recipes, 
 
 def test_a_given_length_is_trained_in_full_even_after_an_automatic_stop(recipes, overfits):
     steps = tiny.outcome(recipes("full", **overfits))["steps"] + 5
-    extended = tiny.outcome(recipes("full", max_steps=steps, **overfits))
+    extended = tiny.outcome(recipes("full", max_steps=steps, load_best_model_at_end=False, **overfits))
     assert extended["steps"] == extended["result_step"] == steps
     assert extended == tiny.outcome(recipes("full", "straight", max_steps=steps, **overfits))
 
@@ -84,7 +84,9 @@ def test_a_run_that_only_does_harm_says_so(recipes, tmp_path):
 
 def test_no_held_out_prompt_is_trained_on(tmp_path):
     rows = [{**row, "response": word} for word in tiny.WORDS[:5] for row in tiny.counting(30)]
-    sources = read_sources(Options("model", train_file=str(tiny.write_rows(tmp_path / "a.jsonl", rows))))
+    sources = read_sources(
+        Options(model_name_or_path="model", train_file=str(tiny.write_rows(tmp_path / "a.jsonl", rows)))
+    )
     tokenizer = tiny.make_tokenizer(PLAIN_TEMPLATE)
     corpus = build_corpus(*sources, tokenizer, 64)
     trained, held = (

@@ -65,7 +65,7 @@ def test_each_stage_starts_from_the_last_and_loads_by_itself(recipes, tasks):
         expected = stock.held_out_loss(run / before["name"], run / stage["eval_file"])
         assert history(run / stage["name"], "eval_loss")[0] == pytest.approx(expected, abs=1e-4)
     assert (
-        f"after last     {tiny.read_json(run / 'last/all_results.json')['earlier_stages']['first']:.4f}"
+        f"after last      {tiny.read_json(run / 'last/all_results.json')['earlier_stages']['first']:.4f}"
         in recipes.printed
     )
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BertConfig
@@ -106,4 +108,7 @@ def test_bf16_is_chosen_where_it_is_native_and_nothing_else_was(monkeypatch, nat
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launcher)
-    assert arguments._wants_bf16(values) is expected
+    monkeypatch.setattr(arguments, "TrainingArguments", lambda **settings: sys.exit(settings.get("bf16", False)))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    with pytest.raises(SystemExit, match=str(expected)):
+        arguments.build_arguments("lora", values)

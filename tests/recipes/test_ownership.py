@@ -68,7 +68,7 @@ def test_overwriting_deletes_only_what_a_run_wrote(recipes, tmp_path):
 @pytest.fixture
 def api(monkeypatch):
     api = create_autospec(hub.HfApi)
-    api.sent = {}
+    api.sent, api.return_value.create_repo.return_value.repo_id = {}, "me/adapter"
 
     def upload_folder(folder_path, **_):
         api.sent = {path.name: content for path, content in tiny.snapshot(Path(folder_path)).items()}
@@ -87,6 +87,7 @@ def test_push_to_hub_sends_the_result_with_no_local_path(recipes, llama, tmp_pat
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
     }
     assert tiny.read_json(run / "adapter_config.json")["base_model_name_or_path"] == str(llama)
+    assert b'name = "me/adapter"' in api.sent["README.md"]
     sent = list(api.sent.values())
     recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "whole", "--push_to_hub")
     assert "model.safetensors" in api.sent

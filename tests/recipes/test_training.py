@@ -137,7 +137,7 @@ def test_the_card_leaks_nothing_and_keeps_names_as_text(recipes, tmp_path, llama
     assert not any(b"hf_secret" in content for content in tiny.snapshot(run).values())
     inlines = [token.children for token in MarkdownIt().enable("table").parse(card.text) if token.children]
     texts = [children[0].content for children in inlines if [child.type for child in children] == ["text"]]
-    assert name in texts
+    assert f"tiny-llama, tuned on {name}" in texts
     assert f"{name}.jsonl" in texts
 
 
