@@ -17,10 +17,6 @@ SMOOTHING = 0.3
 RETAINED = 0.7  # the most that a batch's own loss keeps of what its step aimed at
 STEEP = -0.02  # the κ below which the brake does not close
 SHORTEST_PASS = 4  # steps; fewer show no trend
-# Momentum delivers an update over the next ten steps or so, which makes part of the drop between passes look like a
-# slope within one: about this share of it, for passes of up to SMEARED_STEPS, and less for longer ones.
-SMEAR = 0.4
-SMEARED_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -88,11 +84,11 @@ def record(brake: Brake, loss: float, aim: float, passes: int) -> Brake:
     return replace(brake, current=brake.current.add(loss, aim, power=0 if brake.last.count else 2))
 
 
-def press(brake: Brake, tangent: float, classifier: bool) -> Brake:
+def press(brake: Brake, slope: float, classifier: bool) -> Brake:
     """With the factor for the next step."""
     learnt, memorised = _accounts(brake)
     # A loss that still falls steeply along the run's own path is not near the point where memorising begins to hurt.
-    held = brake.factor if tangent < STEEP and brake.factor > 0.5 else 0.0
+    held = brake.factor if slope < STEEP and brake.factor > 0.5 else 0.0
     allowance = (ALLOWANCE + learnt * learnt) * (CLASSIFIER_LENIENCE if classifier else 1.0)
     wanted = max(1 - memorised / allowance, held, FLOOR)
     return replace(brake, factor=brake.factor + SMOOTHING * (wanted - brake.factor))
@@ -114,7 +110,6 @@ def _accounts(brake: Brake) -> tuple[float, float]:
     if drop < 0:  # without this, noise would add up to memorising
         return brake.learnt, max(brake.memorised + drop, 0.0)
     within = last.fall_from_middle + current.fall_to_middle
-    within = within - SMEAR * min(1, SMEARED_STEPS / last.count) * (drop - within)
     within = max(within, drop - RETAINED * last.aim)
     # Part of a pass has a noisy mean as well as a noisy slope.
     error = last.scatter * scalar.sqrt(3 / last.count + (4 if current.count < last.count else 3) / current.count)

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from hf_emonavi.control import rate, signal, stop
+from hf_emonavi.control.brake import Brake
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import GroupRate, Rate, Sums
@@ -43,6 +44,7 @@ class Control:
     passes: int = 0
     classes: int = 0  # the outputs of the layer in the head's rate group, if known
     signed: bool = False  # the loss has no floor at 0, so neither the rate nor the gain can be read from it
+    guided: bool = False  # held-out rows set the brake
     sigma: float = 0.0  # as the last step used it
     gain: float = 1.0
     stalled: int = 0  # steps in a row with next to no gain
@@ -80,7 +82,8 @@ def decide(control: Control, options: Options, loss: float | None = None, has_lo
     """
     control = replace(control, steps=control.steps + 1, sigma=0.0, gain=1.0, skips=Skips(control.skips.total))
     if not has_loss or control.signed or options.signed_loss:
-        return replace(control, signed=control.signed or options.signed_loss)
+        planned = rate.plan(control.rate, control.classes) if _goes_by_opening(control) else control.rate
+        return replace(control, signed=control.signed or options.signed_loss, rate=planned)
     heard = signal.advance(control.signal, loss, options) if loss is not None and needs_own_loss(options) else None
     sigma = (heard or control.signal).sigma
     gain = signal.gain(sigma, options)
@@ -89,7 +92,7 @@ def decide(control: Control, options: Options, loss: float | None = None, has_lo
         sigma=sigma,
         gain=gain,
         stalled=control.stalled + 1 if gain < STALLED_GAIN else 0,
-        rate=rate.plan(control.rate, control.signal.count + 1, control.classes),
+        rate=rate.plan(control.rate, control.classes),
         shadow=_age(control.shadow, sigma, options),
     )
 
@@ -98,15 +101,42 @@ def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: O
     """The record after the update. `control` is what `decide` gave for it."""
     heard = signal.advance(control.signal, loss, options)
     if control.signed or (loss < 0 and (automatic or options.signal == "scale_free")):
-        return replace(control, signed=True, signal=heard)
-    found = rate.learn(control.rate, heard.count, loss, sums, control.passes, options)
+        return replace(control, signed=True, signal=heard, rate=_learn_signed(control, sums, options))
+    found = control.rate
+    if heard.raised >= signal.PATIENCE:  # a new task: the means begin afresh, and the average soon follows
+        found = replace(found, count=0, braked_steps=control.steps - signal.PATIENCE)
+    if not 0 < heard.raised < signal.PATIENCE:  # a burst stays out of the rate
+        found = rate.steer(rate.learn(found, loss, sums), sums.slope, options)
+        if options.lr is None and options.brake and not control.guided:
+            found = rate.watch_passes(found, loss, control.passes)
     paper_stop = options.stop_rule == "paper"
     return replace(
         control,
         signal=heard,
-        rate=rate.steer(found, heard.count, sums.slope, control.classes, options),
+        rate=found,
         stop=stop.after_sigma(control.stop, heard.sigma) if paper_stop else stop.after_loss(control.stop, loss),
     )
+
+
+def _goes_by_opening(control: Control) -> bool:
+    """Whether a loss has fallen through 0 from a clear start. Its size then stands in for the loss."""
+    return control.signed and control.rate.opening > 0
+
+
+def _learn_signed(control: Control, sums: Sums, options: Options) -> Rate:
+    found = control.rate
+    if not control.signed:  # this is the first negative loss; an early one is a policy gradient's, hovering around 0
+        found = replace(found, count=0) if control.signal.count >= 2 * rate.OPENING_STEPS else Rate()
+    return rate.steer(rate.learn(found, found.opening, sums), sums.slope, options) if found.opening > 0 else found
+
+
+def guided(control: Control, factor: float) -> Control:
+    """With the brake's factor set from held-out rows, which can tell memorising from learning better than it can."""
+    return replace(control, guided=True, rate=replace(control.rate, brake=Brake(factor)))
+
+
+def has_fallback_rate(control: Control) -> bool:
+    return control.signed and not _goes_by_opening(control)
 
 
 def restarted(control: Control) -> Control:
@@ -121,7 +151,7 @@ def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
 
 def automatic_rate(control: Control, group: str, options: Options, scale: float = 1.0) -> float:
     """η₀ of a rate group, for a tensor with this rate scale."""
-    if control.signed:
+    if has_fallback_rate(control):
         return options.fallback_lr
     return MEMBERS[options.member].rate_scale * scale * control.rate.groups.get(group, GroupRate()).value
 

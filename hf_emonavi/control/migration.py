@@ -13,12 +13,24 @@ Record = TypeVar("Record", bound=Any)
 
 def from_format_2(control: dict[str, Any]) -> dict[str, Any]:
     """Format 1 is the same without `head_share`."""
-    old = control["rate"]
-    groups = {BODY: {"value": old["value"], "size": old["size"] - old["head_size"], "peak_size": old["peak_size"]}}
-    if old["head_size"]:
-        groups[HEAD] = {"value": old["head_value"], "size": old["head_size"], "peak_size": 0.0}
+    old, heard = control["rate"], control["signal"]
+    found = {BODY: (old["value"], old["size"] - old["head_size"]), HEAD: (old["head_value"], old["head_size"])}
+    rate = {
+        **old,
+        "groups": {
+            name: {"value": value, "size": size, "last": size, "polyak": old["level"] / size}
+            for name, (value, size) in found.items()
+            if size > 0
+        },
+        "count": heard["count"],
+        "opening": 0.0 if control["signed"] else old["opening"],
+        "norm": 0.0,
+        "slope": old["tangent"],
+        "coefficient": old["boldness"] * old["reach"] / old["level"] if old["reach"] > 0 else old["boldness"],
+    }
     classes = round(MANY_CLASSES * old.get("head_share", 1.0) ** 2)
-    return {**control, "classes": classes, "rate": {**old, "groups": groups}}
+    signal = {**heard, "last": heard["short"], "raised": 0}
+    return {**control, "classes": classes, "guided": False, "rate": rate, "signal": signal}
 
 
 def read(saved: dict[str, Any]) -> Control:

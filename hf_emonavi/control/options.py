@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -145,6 +145,8 @@ def build(given: Mapping[str, Any], member: str = "navi") -> Options:
         raise ValueError(f"EmoNAVI's preset must be 'default' or 'paper', not {preset!r}.")
     merged = {**PRESETS[preset], **MEMBERS[member].defaults, **given}
     options = Options(member, **{name: checked(name, value) for name, value in merged.items() if name != "preset"})
+    if "betas" not in merged and options.is_adam and options.average and options.lr is None and not options.signed_loss:
+        options = replace(options, betas=(0.0, options.betas[1]))  # the average does momentum's job
     for name, members in _ONLY_FOR.items():
         if member not in members and getattr(options, name) != getattr(Options, name):
             raise ValueError(f"{name} has no effect on emo{member}, only on {', '.join(f'emo{m}' for m in members)}.")

@@ -10,27 +10,22 @@ from hf_emonavi.control import brake, scalar
 from hf_emonavi.control.brake import Brake
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
-from hf_emonavi.control.signal import LONG_RATE
 
-WARMUP_STEPS = 20
 BODY, HEAD = "body", "head"  # the usual rate groups
 FIRST_RATE = 1e-5  # the first step has nothing earlier to go by
-MAX_SECOND_RATE = 1e-4
-MAX_GROWTH = 2.0  # of the rate, in one step
-MIN_SIZE = 0.25  # of its peak since the warm-up
-PEAK_DECAY = 0.999  # so that one huge gradient does not slow a run for good
-REACH_IN_SPREADS = 12.0
-MIN_REACH = 0.2  # of the loss
-TANGENT_RATE = 0.1
-TANGENT_TARGET = 0.02  # before any progress; it triples as the loss halves
-STEERING = 0.03  # the most that log c moves in a step
-FIRST_BOLDNESS = 0.3
-FADING_BOLDNESS = 0.9
-BOLDNESS_RANGE = (0.02, 4.0)
-HEAD_BOLDNESS = 0.15
+OPENING_STEPS = 4  # the warm-up, whose mean loss is where the run started
+SLOWEST_MEAN = 0.02  # the least weight of a step in the running means
+OUTLIER = 10.0  # a value counts as at most this many times its running mean
+FIRST_COEFFICIENT = 0.4
+COEFFICIENT_RANGE = (0.01, 4.0)
+UNEARNED_COEFFICIENT = 0.08  # the ceiling of a run whose loss has not fallen
+SLOPE_RATE = 0.1
+SLOPE_TARGET = 0.03
+STEERING = 0.1  # the most that log c moves in a step
+HEAD_SHARE = 0.8  # of c
 MANY_CLASSES = 64
+FADING_FROM = 80  # the step at which a member with no average has the first coefficient
 AVERAGE_POWER = 8
-OPENING_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -47,102 +42,96 @@ class GroupRate:
     """The record of one rate group."""
 
     value: float = FIRST_RATE  # η₀
-    size: float = 0.0  # G
-    peak_size: float = 0.0
+    size: float = 0.0  # G, the root mean square of ‖g‖₁
+    last: float = 0.0  # the latest ‖g‖₁
+    polyak: float = 0.0  # Λ/G, held back where it rises quickly
 
 
 @dataclass(frozen=True)
 class Rate:
     groups: Mapping[str, GroupRate] = field(default_factory=dict)
-    tangent: float = 0.0  # κ
-    boldness: float = FIRST_BOLDNESS  # c
-    level: float = 0.0
-    opening: float = 0.0  # the level after the first few steps
-    variance: float = 0.0  # of the loss about the level
-    spread: float = 0.0  # the largest standard deviation so far
-    reach: float = 0.0  # R, the part of the loss that steps aim at
+    count: int = 0  # of the steps in the running means
+    level: float = 0.0  # Λ, the mean loss
+    opening: float = 0.0  # Λ₀
+    norm: float = 0.0  # N, the mean ‖g‖₂
+    slope: float = 0.0  # κ
+    coefficient: float = FIRST_COEFFICIENT  # c
     braked_steps: float = 0.0  # the sum of 1 − f: how far the average's clock is behind
     brake: Brake = field(default_factory=Brake)
 
 
-def _has_head(rate: Rate) -> bool:
+def has_head(rate: Rate) -> bool:
     return HEAD in rate.groups and len(rate.groups) > 1
 
 
-def _head_share(classes: int) -> float:
-    """With few classes every batch moves every row of the output layer, so a step of one size does much more."""
-    return math.sqrt(min(classes or MANY_CLASSES, MANY_CLASSES) / MANY_CLASSES)
+def ceiling(rate: Rate) -> float:
+    """The most that c counts for. Long steps fit a batch's noise, which pays only where there is much to learn."""
+    if not rate.level > 0:
+        return UNEARNED_COEFFICIENT
+    progress = _clip(rate.opening / rate.level, 1, OUTLIER)
+    return min(UNEARNED_COEFFICIENT * progress**4 * max(1, rate.norm / rate.level), COEFFICIENT_RANGE[1])
 
 
-def _caution(rate: Rate, classes: int) -> float:
-    return math.sqrt(_head_share(classes)) if _has_head(rate) else 1.0
-
-
-def plan(rate: Rate, step: int, classes: int) -> Rate:
-    """η₀ and the brake for a step, from the steps before it. So a GPU need not wait for the host to work them out."""
-    braking = brake.press(rate.brake, rate.tangent, _has_head(rate))
-    aim = min(1, step / WARMUP_STEPS) * braking.factor * rate.reach
-    whole = sum(max(group.size, MIN_SIZE * group.peak_size) for group in rate.groups.values())
+def plan(rate: Rate, classes: int) -> Rate:
+    """η₀ of each group for the next step, from the steps before it. So a GPU need not wait for the host."""
+    step, factor = rate.count + 1, rate.brake.factor
+    # With few classes every batch moves every row of the output layer, so a step of one size does much more.
+    few = math.sqrt(min(classes or MANY_CLASSES, MANY_CLASSES) / MANY_CLASSES) if has_head(rate) else 1.0
+    body = min(rate.coefficient, ceiling(rate)) * math.sqrt(few) / max(1, len(rate.groups) - has_head(rate))
+    head = HEAD_SHARE * rate.coefficient * few if has_head(rate) else body
     groups = {}
     for name, group in rate.groups.items():
-        if name == HEAD and _has_head(rate):
-            # The output layer takes its full rate until its logits have grown, or the body would make up for them.
-            share, size = HEAD_BOLDNESS * _clip((WARMUP_STEPS / step) ** 2, _head_share(classes), 1), group.size
-        else:
-            share, size = rate.boldness * _caution(rate, classes), whole
-        groups[name] = replace(group, value=_polyak(aim * share, size, group.value))
-    return replace(rate, groups=groups, braked_steps=rate.braked_steps + 1 - braking.factor, brake=braking)
+        value = min(1, step / OPENING_STEPS) * factor * (head if name == HEAD else body) * group.polyak
+        groups[name] = replace(group, value=min(value, max(OPENING_STEPS * group.value, OUTLIER * FIRST_RATE)))
+    return replace(rate, groups=groups, braked_steps=rate.braked_steps + 1 - factor)
 
 
-def learn(rate: Rate, step: int, loss: float, sums: Sums, passes: int, options: Options) -> Rate:
-    """Take in a step's loss and gradient. `passes` counts the whole passes over the data so far."""
-    surprise, slowly = loss - rate.level, max(LONG_RATE, 1 / step)
-    level = rate.level + slowly * surprise
-    variance = (1 - slowly) * (rate.variance + slowly * surprise * surprise)
-    spread = max(rate.spread, scalar.sqrt(variance))
-    groups = dict(rate.groups)
+def learn(rate: Rate, loss: float, sums: Sums) -> Rate:
+    """Take a step's loss and gradient into the running means. An outlier is cut down here, and never in the update."""
+    count = rate.count + 1
+    if count == 1 or not rate.level > 0 or (count == 2 and rate.level > OUTLIER * loss):  # the first may be the outlier
+        groups = {name: replace(group, size=0.0) for name, group in rate.groups.items()}
+        rate, count = replace(rate, groups=groups, level=loss, norm=sums.l2), 1
+    opening = count <= OPENING_STEPS
+    weight = 1 / count if opening else max(OPENING_STEPS / (count + OPENING_STEPS**2), SLOWEST_MEAN)
+    loss = min(loss, OUTLIER * max(rate.level, rate.opening))
+    most = OUTLIER * max(1, loss / rate.level) if rate.level > 0 else OUTLIER  # a hard row has a large gradient
+    level, groups = rate.level + weight * (loss - rate.level), dict(rate.groups)
     for name, l1 in sums.l1.items():
-        group = groups.get(name, GroupRate(size=l1))
-        size = group.size + slowly * (l1 - group.size)
-        if name == HEAD and _has_head(rate) and step > OPENING_STEPS:
-            # A noisy output layer makes the body mute its features, which must not raise that noise.
-            size = max(size, PEAK_DECAY * group.size)
-        peak_size = max(PEAK_DECAY * group.peak_size, size) if step >= WARMUP_STEPS else 0.0
-        groups[name] = replace(group, size=size, peak_size=peak_size)
-    aimed = sum(group.value * group.size for group in rate.groups.values()) / rate.level if rate.level > 0 else 0.0
-    return replace(
-        rate,
-        groups=groups,
-        level=level,
-        opening=level if step <= OPENING_STEPS else rate.opening,
-        variance=variance,
-        spread=spread,
-        reach=_clip(REACH_IN_SPREADS * spread, MIN_REACH * level, level),
-        brake=brake.record(rate.brake, loss, aimed, passes) if options.lr is None and options.brake else Brake(),
-    )
+        group = groups.get(name, GroupRate())
+        counted = min(l1, most * max(group.size, group.last))  # two in a row are no outlier
+        size = scalar.sqrt((1 - weight) * group.size**2 + weight * counted**2) if group.size > 0 else l1
+        polyak = level / size if size > 0 else 0.0
+        # Steps that are too long can silence a layer. Its gradient then shrinks, which must not lengthen them.
+        if not opening and group.polyak > 0:
+            polyak = min(polyak, group.polyak * (1 + weight / 2))
+        groups[name] = replace(group, size=size, last=l1, polyak=polyak)
+    norm = rate.norm + weight * (min(sums.l2, most * rate.norm) - rate.norm) if rate.norm > 0 else sums.l2
+    return replace(rate, groups=groups, count=count, level=level, opening=level if opening else rate.opening, norm=norm)
 
 
-def steer(rate: Rate, step: int, slope: float, classes: int, options: Options) -> Rate:
+def steer(rate: Rate, slope: float, options: Options) -> Rate:
     """κ and c, after a step's update. Under the brake steps are short on purpose, so c must not make up for it."""
-    if not (options.steer and rate.reach > 0):
+    if not (options.steer and rate.level > 0):
         return rate
-    low, high = BOLDNESS_RANGE
-    progress = rate.opening / rate.level
-    if _has_head(rate):  # while a fresh classifier only guesses, damage to its body does not show in κ
-        high = _clip(FIRST_BOLDNESS * progress * progress, FIRST_BOLDNESS, high)
-    if not options.average:  # so no κ, and nothing but shorter steps can take the noise out of the weights
-        fading = FADING_BOLDNESS * math.sqrt(WARMUP_STEPS / max(step, WARMUP_STEPS))
-        return replace(rate, boldness=_clip(fading, low, high)) if MEMBERS[options.member].small else rate
-    tangent = rate.tangent + TANGENT_RATE * (slope / rate.reach - rate.tangent)
-    target = TANGENT_TARGET * _caution(rate, classes) * (1 + 2 * _clip(progress - 1, 0, 1))
-    turn = STEERING * rate.brake.factor**2 * _clip(1 - tangent / target, -1, 1)
-    return replace(rate, tangent=tangent, boldness=_clip(rate.boldness * scalar.exp(turn), low, high))
+    # Damage to a classifier's body does not show in κ while its head is still learning.
+    highest = FIRST_COEFFICIENT if has_head(rate) else max(FIRST_COEFFICIENT, ceiling(rate))
+    if options.average:
+        rate = replace(rate, slope=rate.slope + SLOPE_RATE * (_clip(slope / rate.level, -2, 2) - rate.slope))
+        turn = rate.brake.factor**2 * _clip(SLOPE_TARGET - rate.slope, -STEERING, STEERING)
+        wanted = rate.coefficient * scalar.exp(turn)
+    elif MEMBERS[options.member].small:  # there is no κ, and only shorter steps take the noise out of the weights
+        wanted = FIRST_COEFFICIENT * math.sqrt(FADING_FROM / rate.count)
+    else:
+        return rate
+    return replace(rate, coefficient=_clip(wanted, COEFFICIENT_RANGE[0], highest))
 
 
-def _polyak(aim: float, size: float, last: float) -> float:
-    """The rate at which a step changes the loss by up to `aim`."""
-    value = aim / size if size > 0 else 0.0
-    return min(value, max(MAX_GROWTH * last, MAX_SECOND_RATE))
+def watch_passes(rate: Rate, loss: float, passes: int) -> Rate:
+    """The brake, after a step. `passes` counts the whole passes over the data so far."""
+    aimed = sum(group.value * group.size for group in rate.groups.values()) / rate.level if rate.level > 0 else 0.0
+    recorded = brake.record(rate.brake, min(loss, OUTLIER * rate.level), aimed, passes)
+    return replace(rate, brake=brake.press(recorded, rate.slope, has_head(rate)))
 
 
 def average_weight(rate: Rate, step: int) -> float:

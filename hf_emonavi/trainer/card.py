@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from pathlib import Path
 
+from hf_emonavi.control.controller import has_fallback_rate
 from hf_emonavi.control.options import Options
 from hf_emonavi.optim import EmoNavi
 
@@ -15,7 +16,7 @@ _NEVER_SHOWN = ("lr", "fallback_lr", "signed_loss", "path", "synchronize")
 
 def describe_rate(optimizer: EmoNavi) -> str:
     options = optimizer.options
-    if options.signed_loss or optimizer.control.signed:
+    if options.signed_loss or has_fallback_rate(optimizer.control):
         rate = options.fallback_lr if options.lr is None else options.lr
         return f"fixed rate {rate:g} with a gain of 1, as this loss has no floor at 0"
     return "automatic rate" if options.lr is None else f"fixed rate {options.lr:g} times the gain"

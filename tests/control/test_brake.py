@@ -7,13 +7,13 @@ import pytest
 from hf_emonavi.control import brake
 
 
-def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, tangent=0.0, classifier=False):
+def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, slope=0.0, classifier=False):
     """The factor after each step, for a loss given by the pass and the share of it that is done."""
     chance, state, seen = random.Random(seed), brake.Brake(), []
     for step in range(length * passes):
         done, at = divmod(step, length)
         loss = loss_at(done, (at + 0.5) / length) * math.exp(chance.gauss(0, noise))
-        state = brake.record(brake.press(state, tangent, classifier), loss, aim, done)
+        state = brake.record(brake.press(state, slope, classifier), loss, aim, done)
         seen.append(state.factor)
     return seen
 
@@ -75,7 +75,7 @@ def test_a_drop_that_the_steps_were_too_short_to_memorise_is_learning():
 
 
 def test_it_does_not_close_during_a_steep_descent():
-    assert set(factors(staircase, 16, 4, tangent=-0.05)) == {1}
+    assert set(factors(staircase, 16, 4, slope=-0.05)) == {1}
 
 
 def test_learning_never_stops():

@@ -21,7 +21,7 @@ def test_the_averages_start_as_plain_means():
     state = after([4.0, 1.0, 1.0, 2.0])
     assert state.long == pytest.approx(2.0)
     assert after([4.0, 1.0, 1.0]).short == pytest.approx(2.0)
-    assert after([4.0, 1.0, 1.0, 12.0]).short == pytest.approx(2.0 + 0.3 * 10.0)
+    assert after([4.0, 1.0, 1.0, 1.0]).short == pytest.approx(2.0 - 0.3 * 1.0)
 
 
 def test_the_papers_averages_start_at_the_first_loss():
@@ -36,11 +36,11 @@ def test_sigma_has_no_units(losses, scale):
 
 
 def test_sigma_follows_the_direction_of_the_loss():
-    assert after([2.0] * 50 + [3.0]).sigma > 0 > after([2.0] * 50 + [1.0]).sigma
+    assert after([2.0] * 50 + [3.0, 3.0]).sigma > 0 > after([2.0] * 50 + [1.0]).sigma
     assert after([2.0] * 50).sigma == after([0.0] * 50).sigma == 0
 
 
 def test_a_spike_slows_learning_but_stops_it_only_in_the_paper():
-    losses = [1.0] * 200 + [1e3]
+    losses = [1.0] * 200 + [1e3, 1e3]
     assert signal.gain(after(losses).sigma, Options()) == 0.05
     assert signal.gain(after(losses, PAPER).sigma, PAPER) == 0

@@ -26,7 +26,7 @@ def test_a_run_learns_and_stock_libraries_find_the_loss_it_reported(recipes, req
     run = recipes(recipe, model_name_or_path=model, eval_file=held_out, max_steps=30, eval_on_start=True)
     reported = tiny.read_json(run / "all_results.json")["eval_loss"]
     assert reported == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-5)
-    assert reported < 0.95 * history(run, "eval_loss")[0]
+    assert reported < 0.8 * history(run, "eval_loss")[0]
     assert len(history(run, "emo/step_size")) == 3
     assert "EmoNAVI" in (run / "README.md").read_text()
 
