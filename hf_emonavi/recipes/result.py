@@ -93,7 +93,7 @@ def _measure(
     reason = _why_it_ended(trainer, schedule)
     if out_of_time:
         reason = f"Stopped at step {state.global_step}, the time limit. The same command goes on from there."
-    step = state.best_global_step if schedule.keep_best and state.best_global_step else state.global_step
+    step = trainer.result_step
     known = {entry["step"]: entry for entry in state.log_history if "eval_loss" in entry}
     if step in known and step > trainer.first_step and len(schedule.watched) == len(corpus.held_out):
         scores = known[step]

@@ -49,7 +49,8 @@ def execute(job: Job, request: StopRequest) -> bool:
             given = {"load_best_model_at_end": True} | given
             record = dataclasses.replace(record, result_is_best=given["load_best_model_at_end"])
         job = job.teaching_eos() if record.teaches_eos else job
-        schedule = plan_schedule(args, given, job.corpus, record.batch["rows_per_step"])
+        guided_by = past.checkpoint.marker.get("guide", {}).get("rows") if past.checkpoint else None
+        schedule = plan_schedule(args, given, job.corpus, record.batch["rows_per_step"], guided_by)
         destination = hub.connect(folder.path, given) if given.get("push_to_hub") and args.process_index == 0 else None
         if on_first(lambda: _is_finished(past, schedule, folder, record)):
             logger.info("%s already holds the finished run. %s", folder.path, _how_to_go_on(folder.path, record))

@@ -15,7 +15,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from hf_emonavi.data.corpus import Corpus
 from hf_emonavi.data.split import FEWEST
 from hf_emonavi.data.tokens import column, take
-from hf_emonavi.trainer import is_emonavi, resolve
+from hf_emonavi.trainer import guide, is_emonavi, resolve
 from hf_emonavi.trainer.settings import parse_optim_args
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,17 @@ MAX_EPOCHS = 20
 # A token costs about half as much to evaluate as to train on with LoRA, and a third with full weights.
 TRAINING_PER_EVALUATION = 8
 MIN_EVAL_STEPS = 10
+TRAINED_PER_GUIDING_ROW = 32
 NEVER = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """The held-out examples that guide EmoNAVI's rate."""
+
+    rows: Dataset
+    batches: float  # Their tokens, in training batches.
+    alone: bool  # No other evaluation is scheduled, so these looks also stop the run and pick its result.
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Schedule:
     keep_best: bool
     open_ended: bool  # The user gave no length, so max_steps is a ceiling.
     watched: Dataset  # The held-out examples that are evaluated during training.
+    guidance: Guidance | None
 
 
 def rows_per_step(args: TrainingArguments) -> int:
@@ -55,11 +66,14 @@ def by_length(examples: Dataset) -> Dataset:
     return take(examples, np.argsort(-column(examples, "length"), kind="stable"))
 
 
-def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus, batch_rows: int) -> Schedule:
+def plan_schedule(
+    args: TrainingArguments, given: dict[str, Any], corpus: Corpus, batch_rows: int, guided_by: int | None = None
+) -> Schedule:
     """Write the length, and the steps between evaluations and between checkpoints, into `args`.
 
-    `batch_rows` is the run's rows per step when it began. All intervals become steps: what Trainer does at the end
-    of an epoch, it also does when interrupted, and skips when resumed.
+    `batch_rows` is the run's rows per step when it began, and `guided_by` the held-out rows that have guided it. All
+    intervals become steps: what Trainer does at the end of an epoch, it also does when interrupted, and skips when
+    resumed.
     """
     whole = math.floor if args.dataloader_drop_last else math.ceil
     batches = whole(len(corpus.train) / (args.per_device_train_batch_size * args.world_size))
@@ -75,10 +89,13 @@ def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus
 
     evaluates = given.get("eval_strategy") != "no"
     keep_best = evaluates and given.get("load_best_model_at_end", open_ended or auto_stop)
-    watched = corpus.held_out
-    if given.get("eval_strategy") == "epoch":
+    watched, asked = corpus.held_out, given.keys() & {"eval_strategy", "eval_steps"}
+    guidance = _guidance(args, corpus, batch_rows, guided_by, alone=not asked) if evaluates else None
+    if guidance and guidance.alone:
+        watched, args.eval_steps = guidance.rows, None
+    elif given.get("eval_strategy") == "epoch":
         args.eval_steps = epoch_steps
-    elif not evaluates or not (keep_best or auto_stop or given.keys() & {"eval_strategy", "eval_steps"}):
+    elif not evaluates or not (keep_best or auto_stop or asked):
         args.eval_steps = None
     elif args.eval_steps is None:
         watched = _sample(corpus)
@@ -88,8 +105,8 @@ def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus
         args.eval_steps = _steps(args.eval_steps, max_steps)
         # Until it has seen a held-out loss, the stop rule would go by the training loss.
         args.eval_on_start = given.get("eval_on_start", auto_stop)
-    args.load_best_model_at_end = keep_best
-    if keep_best:
+    args.load_best_model_at_end = keep_best and args.eval_steps is not None
+    if args.load_best_model_at_end:
         args.metric_for_best_model, args.greater_is_better = "eval_loss", False
 
     if args.save_strategy == SaveStrategy.EPOCH:
@@ -106,7 +123,22 @@ def plan_schedule(args: TrainingArguments, given: dict[str, Any], corpus: Corpus
     if args.eval_steps is not None:
         counts = len(watched), len(corpus.held_out), args.eval_steps
         logger.info("Evaluating %d of %d held-out examples every %d steps.", *counts)
-    return Schedule(max_steps, auto_stop, keep_best, open_ended, by_length(watched))
+    if guidance:
+        logger.info("%d of %d held-out examples guide the rate.", len(guidance.rows), len(corpus.held_out))
+    return Schedule(max_steps, auto_stop, keep_best, open_ended, by_length(watched), guidance)
+
+
+def _guidance(
+    args: TrainingArguments, corpus: Corpus, batch_rows: int, size: int | None, alone: bool
+) -> Guidance | None:
+    """The sample does not depend on the number of steps, so that an extended run equals a longer one."""
+    options = resolve(args).options if is_emonavi(args.optim) else None
+    if options is None or options.lr is not None or not (options.brake and options.average):
+        return None
+    by_epochs = len(corpus.train) // TRAINED_PER_GUIDING_ROW if args.max_steps < 0 else 0
+    rows = _some(corpus.held_out, size or max(guide.rows_to_watch(batch_rows), by_epochs))
+    batches = column(rows, "length").sum() / (batch_rows * column(corpus.train, "length").mean())
+    return Guidance(by_length(rows), float(batches), alone)
 
 
 def _steps(interval: float, max_steps: int) -> int:
@@ -118,4 +150,8 @@ def _sample(corpus: Corpus) -> Dataset:
     size = max(FEWEST, len(corpus.train) // (2 * TRAINING_PER_EVALUATION))
     if len(corpus.held_out) <= 1.5 * size:  # A sample costs one more evaluation, of them all, at the end.
         return corpus.held_out
-    return take(corpus.held_out, np.random.RandomState(0).permutation(len(corpus.held_out))[:size])
+    return _some(corpus.held_out, size)
+
+
+def _some(examples: Dataset, size: int) -> Dataset:
+    return take(examples, np.random.RandomState(0).permutation(len(examples))[:size])

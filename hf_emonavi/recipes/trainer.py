@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from hf_emonavi import EmoNaviTrainer
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import moments
+from hf_emonavi.recipes.guiding import Guiding
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.loss_trainer import LossTrainer
 from hf_emonavi.recipes.ranks import on_first
@@ -55,6 +56,7 @@ class RecipeTrainer(LossTrainer):
         self._folder = Path(args.output_dir)
         by_age = self.is_deepspeed_enabled and moments.exist(self._moments)
         self._by_age = start.marker.get("by_age", False) if start else by_age
+        self._guiding = schedule.guidance and Guiding(self, schedule.guidance, start)
         self.first_step = self._saved_step = start.step if start else 0
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,12 +74,24 @@ class RecipeTrainer(LossTrainer):
         self.add_callback(self._flow)
         if self._moments and self._start is None:
             self.add_callback(moments.Restoring(self, self._moments))
+        if self._guiding:
+            self.add_callback(self._guiding)
         try:
-            return dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
+            metrics = dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
         except ValueError as error:
             if self._flow.begun:
                 raise
             raise UserError(f"Cannot start training: {error}") from None
+        self.result_step = self._choose_result()
+        return metrics
+
+    def _choose_result(self) -> int:
+        """Leave the result in the model, and return the step that it is from."""
+        if self.args.load_best_model_at_end:
+            return int(self.state.best_global_step or self.state.global_step)
+        if self._guiding and self._job.given.get("load_best_model_at_end", True):
+            return self._guiding.finish(lowest=self._schedule.keep_best)
+        return int(self.state.global_step)
 
     def stop_reason(self) -> str | None:
         """Why the automatic stop has ended the run, if it has."""
@@ -108,7 +122,10 @@ class RecipeTrainer(LossTrainer):
         with writing(path), own_tensor_names(self.model):
             on_first(lambda: checkpoints.begin(path))
             super()._save_checkpoint(*args, **kwargs)
-            progress = {"step": step, "watched": len(self._schedule.watched), "by_age": self._by_age}
+            progress: dict[str, Any] = {"step": step, "watched": len(self._schedule.watched), "by_age": self._by_age}
+            if self._guiding:
+                self._guiding.save(path)
+                progress["guide"] = self._guiding.marker()
             on_first(lambda: checkpoints.seal(path, self._record | progress))
         self._saved_step = step
         best = self.state.best_model_checkpoint
@@ -167,5 +184,5 @@ class _Flow(TrainerCallback):
     ) -> None:
         best = float("inf") if state.best_metric is None else state.best_metric
         # The evaluation of `eval_on_start` is no candidate.
-        if args.load_best_model_at_end and metrics["eval_loss"] < best and state.global_step > 0:
+        if args.load_best_model_at_end and metrics.get("eval_loss", best) < best and state.global_step > 0:
             control.should_save = True
