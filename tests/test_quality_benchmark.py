@@ -4,43 +4,38 @@ import csv
 import json
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-pytest.importorskip("prodigyopt")
-pytest.importorskip("schedulefree")
-pytest.importorskip("matplotlib")
-
-from prodigyopt import Prodigy
-
 from benchmarks.quality import __main__ as command
-from benchmarks.quality import cases, corruption, methods, plan, results, tables, train
+from benchmarks.quality import bench, cases, corpora, corruption, plan, results, tables, train
 from benchmarks.quality.cases import Case
-from benchmarks.quality.results import Job, Result
+from benchmarks.quality.results import Job, Result, Score
 
 WORDS = list("abcdefgh")
-SHAPE = {"rows": 16, "batch": 4, "steps": 8, "first_rate": 1e-2, "held_out_rows": 8}
-CAUSAL = Case("lm", "A tiny LM", "gpt2", "causal", "e2e", lora_rank=2, any_time=True, **SHAPE)
-SEQ2SEQ = Case("t5", "A tiny T5", "t5", "seq2seq", "e2e", **SHAPE)
-CLASSIFIER = Case("bert", "A tiny classifier", "bert", "classifier", "banking77", bad_batches=True, **SHAPE)
+SHAPE = {"rows": 16, "batch": 4, "steps": 8, "first_rate": 1e-2, "bf16": False}
+CHAT = Case("lm", "tiny/gpt2", "chat", "e2e", lora_rank=2, **SHAPE)
+SEQ2SEQ = Case("t5", "tiny/t5", "seq2seq", "e2e", **SHAPE)
+CLASSES = Case("bert", "tiny/bert", "classes", "banking77", **SHAPE)
 
 
 def write_data(folder):
     choose = random.Random(0).choices
-    texts = [" ".join(choose(WORDS, k=3 + row % 3)) for row in range(16)]
     for name, files, header, target in (
         ("e2e", ("train", "eval"), ("mr", "ref"), lambda text: f"a b {text[0]}"),
         ("banking77", ("train", "test"), ("text", "category"), lambda text: str(text[0] < "e")),
     ):
         (folder / name).mkdir()
         for file in files:
+            texts = [" ".join(choose(WORDS, k=4 + row % 3)) for row in range(18)] * 2
             with (folder / name / f"{file}.csv").open("w", newline="") as lines:
                 csv.writer(lines).writerows([header, *((text, target(text)) for text in texts)])
     (folder / "oasst").mkdir()
-    tree = {"prompt": {"text": " ".join(choose(WORDS, k=30)), "replies": []}}
+    tree = {"prompt": {"text": "a", "replies": [{"text": " ".join(choose(WORDS, k=50)), "replies": []}]}}
     (folder / "oasst" / "en_100_tree.jsonl").write_text(json.dumps(tree))
 
 
@@ -67,51 +62,63 @@ def folders(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quality")
     write_data(folder)
     write_models(folder)
-    return train.Folders(folder, folder)
+    return bench.Folders(folder, folder)
 
 
 def test_the_command_fills_the_page_and_repeats_only_an_unfinished_run(folders, tmp_path, monkeypatch):
-    monkeypatch.setitem(cases.SUITES, "tiny", (CAUSAL,))
-    monkeypatch.setattr(plan, "SEEDS", (0,))
+    monkeypatch.setitem(cases.SUITES, "tiny", (CHAT,))
+    monkeypatch.setattr(plan, "RATES", (6e-3, 3e-2))
     page, saved = tmp_path / "page.md", tmp_path / "tiny.jsonl"
-    page.write_text("Before.\n<!-- headline -->\nstale\n<!-- /headline -->\nAfter.\n")
-    flags = ["tiny", *(f"--{flag}={folders.data}" for flag in ("data", "models")), f"--results={tmp_path}"]
-    command.main([*flags, f"--page={page}"])
+    page.write_text("Before.\n<!-- language models -->\nstale\n<!-- /language models -->\nAfter.\n")
+    flags = ["tiny", f"--data={folders.data}", f"--models={folders.data}", f"--results={tmp_path}", f"--page={page}"]
+    command.main([*flags, "--stages", "sweep", "ours"])
     first, text = results.read(saved), page.read_text()
-    assert not plan.pending([CAUSAL], first)
-    assert f"Before.\n<!-- headline -->\n{tables.headline([CAUSAL], first)}\n<!-- /headline -->\nAfter.\n" in text
-    assert tables.MISSING not in tables.headline([CAUSAL], first) + tables.any_time([CAUSAL], first)
-    assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    table = tables.language_models([CHAT], first)
+    assert f"Before.\n<!-- language models -->\n{table}\n<!-- /language models -->\nAfter.\n" in text
+    assert tables.MISSING not in table
+    assert first[Job("lm", "recipe")].last.loss < first[Job("lm", "start")].last.loss
 
     lines = saved.read_text().splitlines()
     saved.write_text(saved.read_text()[:-20])
-    command.main([*flags, f"--page={page}"])
+    command.main([*flags, "--stages", "sweep", "ours"])
     assert len(saved.read_text().splitlines()) == len(lines) + 1
     assert results.read(saved) == first
     assert page.read_text() == text
 
 
-def test_measuring_on_the_way_equals_stopping_there(folders):
-    whole, half = (train.run(CAUSAL, Job("lm", "emonavi", steps), folders) for steps in (8, 4))
-    assert whole.earlier["4"] == half.loss != whole.loss
+def test_scoring_on_the_way_equals_stopping_there(folders):
+    whole, half = (train.run(replace(CHAT, steps=steps), Job("lm", "flag"), folders) for steps in (8, 4))
+    assert whole.earlier["4"] == half.last.loss != whole.last.loss
 
 
-@pytest.mark.parametrize("case", [SEQ2SEQ, CLASSIFIER], ids=lambda case: case.kind)
-def test_training_lowers_the_loss_and_moves_that_on_unrelated_text(folders, case):
-    still, trained = (train.run(case, Job(case.name, "adamw", 24, rate), folders) for rate in (1e-12, 1e-2))
-    assert trained.loss < still.loss
-    assert still.unrelated_after == pytest.approx(still.unrelated_before, abs=1e-4)
-    assert trained.unrelated_after != pytest.approx(trained.unrelated_before, abs=1e-3)
+def test_the_score_is_the_models_own_loss(folders):
+    made = bench.Bench(CHAT, folders)
+    model = made.fresh_model().eval()
+    assert made.score(model, made.test).loss == pytest.approx(model(**made.collate(made.test)).loss.item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("best", [1e-5, 1e-2, 1e-1])
-def test_the_sweep_goes_on_until_its_best_rate_is_inside(best):
+def test_rows_with_one_input_are_never_both_chosen_by_and_scored(folders):
+    _, validation, test = corpora.e2e_related(folders.data)
+    assert (len(validation), len(test)) == (12, 24)
+    assert not dict(validation).keys() & dict(test).keys()
+
+
+@pytest.mark.parametrize("case", [SEQ2SEQ, CLASSES], ids=lambda case: case.task)
+def test_adamw_lowers_the_loss(folders, case):
+    start, trained = (train.run(case, Job(case.name, method, 1e-2, 1e-2), folders) for method in ("start", "adamw"))
+    assert trained.best.loss < start.last.loss
+
+
+@pytest.mark.parametrize("best", [(1e-2 / 64, 0.0128 * 4), (1e-2, 0.0128), (8e-2, 0.0128 / 16)])
+def test_the_sweep_brackets_both_rates_by_the_validation_loss_alone(best):
     done = {}
-    while jobs := plan.pending([SEQ2SEQ], done):
-        done[jobs[0]] = Result(1 + abs(math.log((jobs[0].rate or 1) / best)), 0, 1, 1, {}, "")
-    tried = plan.swept(SEQ2SEQ, SEQ2SEQ.steps, done)
-    assert plan.best_rate(SEQ2SEQ, SEQ2SEQ.steps, done) == best
-    assert min(tried) < best < max(tried)
+    while jobs := plan.pending([CLASSES], done, ["sweep"]):
+        rates = jobs[0].rate or 1, jobs[0].head_rate or 1
+        loss = sum(abs(math.log(rate / wanted)) for rate, wanted in zip(rates, best, strict=True))
+        done[jobs[0]] = Result(Score(-loss), Score(-loss), validation={"8": loss})
+    winner = plan.winner(CLASSES, done, plan.last)
+    assert (winner.rate, winner.head_rate) == best
+    assert {replace(winner, rate=winner.rate * 2), replace(winner, head_rate=winner.head_rate / 4)} <= done.keys()
 
 
 def test_bursts_spoil_only_their_batches_and_only_real_labels():
@@ -120,18 +127,3 @@ def test_bursts_spoil_only_their_batches_and_only_real_labels():
     made = [bursts([])["labels"] for _ in range(corruption.PERIOD)]
     assert [at for at, labels in enumerate(made) if not labels.equal(clean)] == list(corruption.BURST)
     assert all(labels[0] == -100 for labels in made)
-
-
-def test_prodigy_on_one_buffer_is_prodigy():
-    def trained(build):
-        torch.manual_seed(0)
-        net, inputs = torch.nn.Linear(4, 3), torch.randn(8, 4)
-        optimizer = build(net.parameters())
-        for _ in range(60):
-            net.zero_grad()
-            net(inputs).square().mean().backward()
-            optimizer.step()
-        return net.state_dict()
-
-    plain = trained(lambda weights: Prodigy(weights, use_bias_correction=True, safeguard_warmup=True))
-    torch.testing.assert_close(trained(methods.FlatProdigy), plain)

@@ -1,83 +1,89 @@
-"""What is trained: the cases, and the suites that group them."""
+"""What is trained. The rule's constants are chosen on `DEVELOPMENT`, and never on `REPORTED`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
+Task = Literal["chat", "seq2seq", "preference", "classes", "entities", "regression"]
+
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    title: str
     model: str
-    kind: Literal["causal", "seq2seq", "classifier"]
-    data: Literal["gsm8k", "e2e", "banking77", "banking77-reversed", "e2e-family"]
+    task: Task
+    data: str  # a key of `corpora.READERS`
     rows: int
     batch: int
     steps: int
     first_rate: float  # where the sweep starts; it moves on until its best rate has a neighbour on each side
     lora_rank: int = 0  # 0 trains every weight
-    max_length: int = 192
-    held_out_rows: int = 512
-    unrelated_rows: int = 128  # 0 for a model published without its pre-training head
-    ablated: bool = True  # without σ, the average and κ in turn
-    any_time: bool = False
-    bad_batches: bool = False
+    max_length: int = 128
+    validation_rows: int = 48
+    test_rows: int = 96
+    bf16: bool = True
+    bursts: bool = False  # also train with bursts of wrong labels
 
     @property
     def epochs(self) -> float:
         return self.steps * self.batch / self.rows
 
+    @property
+    def is_language_model(self) -> bool:
+        return self.task in ("chat", "seq2seq", "preference")
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+SMOL_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
-DISTILBERT = "distilbert/distilbert-base-uncased"
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-PYTHIA = "EleutherAI/pythia-14m"
-T5 = "google-t5/t5-small"
+PYTHIA_14, PYTHIA_31 = "EleutherAI/pythia-14m", "EleutherAI/pythia-31m"
+T5, FLAN_T5 = "google-t5/t5-small", "google/flan-t5-small"
+MINILM_6 = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_3 = "sentence-transformers/paraphrase-MiniLM-L3-v2"
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+
+_FEW = {"validation_rows": 12, "test_rows": 24}
+_SOME = {"validation_rows": 24, "test_rows": 64}
+_MANY = {"validation_rows": 192, "test_rows": 512}
 
 # fmt: off
-CPU = (
-    Case("ten-epochs", "distilgpt2, LoRA 8, Banking77 questions", DISTILGPT2, "causal", "banking77-reversed",
-         rows=100, batch=4, steps=250, first_rate=3e-4, lora_rank=8, max_length=32, held_out_rows=200,
-         unrelated_rows=16, ablated=False),
-    Case("few-labels", "DistilBERT, full, Banking77", DISTILBERT, "classifier", "banking77",
-         rows=400, batch=8, steps=150, first_rate=3e-4, max_length=24, held_out_rows=600,
-         unrelated_rows=32, ablated=False),
-    Case("long", "Pythia-14M, LoRA 16, Banking77 questions", PYTHIA, "causal", "banking77-reversed",
-         rows=2000, batch=2, steps=1000, first_rate=3e-4, lora_rank=16, max_length=32, held_out_rows=400,
-         unrelated_rows=32, any_time=True, bad_batches=True),
-    Case("seq2seq", "t5-small, full, E2E", T5, "seq2seq", "e2e",
-         rows=400, batch=4, steps=100, first_rate=3e-4, held_out_rows=128, unrelated_rows=32,
-         ablated=False, bad_batches=True),
-    Case("batch-32", "MiniLM-L6, full, Banking77", MINILM, "classifier", "banking77",
-         rows=2560, batch=32, steps=80, first_rate=1e-3, max_length=24, held_out_rows=1000,
-         unrelated_rows=0, any_time=True),
-    Case("few-classes", "MiniLM-L6, LoRA 8, E2E in three classes", MINILM, "classifier",
-         "e2e-family", rows=400, batch=8, steps=150, first_rate=1e-3, lora_rank=8, max_length=48, held_out_rows=600,
-         unrelated_rows=0, ablated=False),
-    Case("smollm2", "SmolLM2-135M, LoRA 16, E2E", SMOLLM2, "causal", "e2e",
-         rows=120, batch=2, steps=60, first_rate=1e-3, lora_rank=16, held_out_rows=64, unrelated_rows=16,
-         ablated=False),
+REPORTED = (
+    Case("maths", SMOL_CHAT, "chat", "gsm8k", 30, 1, 30, 4e-4, 16, max_length=256, **_FEW),
+    Case("tools", SMOL, "chat", "taskmaster", 100, 2, 50, 1.6e-3, 16, **_SOME),
+    Case("360m", SMOL_360, "chat", "banking77-questions", 60, 2, 30, 8e-4, 16, validation_rows=24, test_rows=48),
+    Case("related-chats", DISTILGPT2, "chat", "oasst-paths", 120, 2, 60, 8e-4, 8, **_FEW),
+    Case("related-rows", DISTILGPT2, "chat", "e2e-related", 200, 4, 50, 1.6e-3, 8, **_SOME),
+    Case("batch-32", DISTILGPT2, "chat", "banking77-questions", 960, 32, 30, 3.2e-3, 16, max_length=24),
+    Case("long", PYTHIA_14, "chat", "banking77-questions", 2000, 1, 2000, 2e-4, 8, bf16=False, test_rows=192),
+    Case("ten-epochs", PYTHIA_31, "chat", "taskmaster", 40, 2, 200, 8e-4, 8, bf16=False, bursts=True, **_SOME),
+    Case("full", SMOL, "chat", "banking77-questions", 240, 8, 30, 2e-4, max_length=32),
+    Case("full-epochs", PYTHIA_31, "chat", "e2e", 100, 4, 75, 1e-4, bf16=False, bursts=True, **_SOME),
+    Case("t5", FLAN_T5, "seq2seq", "taskmaster", 160, 4, 40, 8e-4, **_SOME),
+    Case("dpo", DISTILGPT2, "preference", "banking77-pairs", 200, 4, 50, 8e-4, 8, max_length=32, test_rows=128),
+    Case("many-classes", MINILM_6, "classes", "banking77", 1280, 16, 80, 2e-4, max_length=24, bursts=True, **_MANY),
+    Case("few-classes", MINILM_6, "classes", "e2e-area", 160, 4, 120, 8e-4, 8, max_length=40, **_MANY),
+    Case("rare-class", MINILM_3, "classes", "banking77-transfers", 800, 4, 200, 1e-4, max_length=24, **_MANY),
+    Case("entities", MINILM_3, "entities", "wnut17", 960, 8, 120, 2e-4, max_length=48, **_MANY),
+    Case("regression", MINILM_3, "regression", "gsm8k-steps", 800, 8, 100, 1e-4, max_length=80, validation_rows=150,
+         test_rows=350),
 )
 
-GPU = (
-    Case("smollm2-lora", "SmolLM2-135M, LoRA 16, GSM8K", SMOLLM2, "causal", "gsm8k",
-         rows=800, batch=8, steps=100, first_rate=1e-3, lora_rank=16, held_out_rows=256),
-    Case("smollm2-full", "SmolLM2-135M, full, E2E", SMOLLM2, "causal", "e2e",
-         rows=1920, batch=16, steps=120, first_rate=3e-4),
-    Case("distilgpt2-long", "distilgpt2, LoRA 8, E2E", DISTILGPT2, "causal", "e2e",
-         rows=4000, batch=4, steps=1000, first_rate=1e-3, lora_rank=8, any_time=True),
-    Case("distilgpt2-small", "distilgpt2, full, GSM8K", DISTILGPT2, "causal", "gsm8k",
-         rows=128, batch=8, steps=160, first_rate=3e-5, held_out_rows=256),
-    Case("t5-full", "t5-small, full, E2E", T5, "seq2seq", "e2e",
-         rows=3200, batch=16, steps=200, first_rate=1e-3, any_time=True, bad_batches=True),
-    Case("distilbert-full", "DistilBERT, full, Banking77", DISTILBERT, "classifier", "banking77",
-         rows=8000, batch=32, steps=250, first_rate=3e-4, max_length=48, held_out_rows=3080, bad_batches=True),
-    Case("distilbert-small", "DistilBERT, full, Banking77", DISTILBERT, "classifier", "banking77",
-         rows=800, batch=16, steps=200, first_rate=3e-4, max_length=48, held_out_rows=3080),
+DEVELOPMENT = (
+    Case("dev-chat", SMOL_CHAT, "chat", "oasst-paths", 276, 4, 69, 4e-4, 16, max_length=256, **_FEW),
+    Case("dev-maths", PYTHIA_14, "chat", "gsm8k", 200, 2, 100, 1.6e-3, 16, bf16=False, **_FEW),
+    Case("dev-epochs", DISTILGPT2, "chat", "e2e", 48, 4, 144, 4e-4, 16, **_SOME),
+    Case("dev-full", PYTHIA_14, "chat", "banking77-questions", 300, 4, 225, 1e-4, bf16=False),
+    Case("dev-t5", T5, "seq2seq", "banking77", 400, 4, 100, 1.6e-3, max_length=32),
+    Case("dev-dpo", PYTHIA_14, "preference", "e2e-pairs", 400, 4, 100, 4e-4, 8, max_length=72, bf16=False),
+    Case("dev-classes", BERT_TINY, "classes", "banking77", 1000, 16, 188, 4e-4, max_length=24, **_MANY),
+    Case("dev-lora-classes", MINILM_3, "classes", "banking77", 1000, 8, 125, 8e-4, 8, max_length=24, **_MANY),
+    Case("dev-few", MINILM_3, "classes", "e2e-family", 400, 8, 150, 8e-4, 8, max_length=48, **_MANY),
+    Case("dev-rare", BERT_TINY, "classes", "banking77-cards", 1000, 2, 500, 1e-4, max_length=24, **_MANY),
+    Case("dev-entities", BERT_TINY, "entities", "wnut17", 1600, 8, 200, 4e-4, max_length=48, **_MANY),
+    Case("dev-regression", BERT_TINY, "regression", "e2e-facts", 800, 8, 200, 4e-4, max_length=48, **_MANY),
 )
 # fmt: on
 
-SUITES = {"cpu": CPU, "gpu": GPU}
+SUITES = {"reported": REPORTED, "development": DEVELOPMENT}

@@ -1,66 +1,69 @@
-"""Which runs a suite still needs, given those that are done."""
+"""AdamW's sweep, and which runs a suite still needs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from benchmarks.quality.cases import Case
-from benchmarks.quality.results import Job, Results
+from benchmarks.quality.results import Job, Result, Results
 
-RATES = tuple(float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3))
-SEEDS = (0, 1, 2)  # for EmoNAVI and the best AdamW
-PEERS = ("adamw-default", "prodigy", "schedulefree", "paper")
+FIRST_HEAD_RATE = 1.28e-2
+RATES = (1e-7, 1.0)  # the sweep's limits
+SEEDS = (0, 1, 2)
+STAGES = ("sweep", "ours", "bursts", "momentum", "seeds")
 
-
-def early_steps(case: Case) -> tuple[int, ...]:
-    return (case.steps // 4, case.steps // 2) if case.any_time else ()
-
-
-def swept(case: Case, steps: int, results: Results) -> dict[float, float]:
-    """The first seed's held-out loss at each rate tried."""
-    jobs = {rate: Job(case.name, "adamw", steps, rate) for rate in RATES}
-    return {rate: results[job].loss for rate, job in jobs.items() if job in results}
+Pick = Callable[[Result], float]
 
 
-def _rates_to_try(case: Case, steps: int, results: Results) -> list[float]:
-    losses = swept(case, steps, results)
-    at = RATES.index(min(losses, key=losses.__getitem__, default=case.first_rate))
-    return [RATES[near] for near in (at, at + 1, at - 1) if 0 <= near < len(RATES) and RATES[near] not in losses]
+def last(result: Result) -> float:
+    """The validation loss at the end: what picks AdamW's rate where we do not pick a checkpoint."""
+    return [float("inf"), *result.validation.values()][-1]
 
 
-def best_rate(case: Case, steps: int, results: Results) -> float | None:
-    """The sweep's winner, once the rates on both sides of it have lost."""
-    losses = swept(case, steps, results)
-    return None if _rates_to_try(case, steps, results) else min(losses, key=losses.__getitem__)
+def best(result: Result) -> float:
+    return min(result.validation.values(), default=float("inf"))
 
 
-def _wanted(case: Case, results: Results) -> Iterator[tuple[int, Job]]:
-    """Each run that can be named so far, with its urgency: a suite that is cut short has the main figures."""
-    name, steps = case.name, case.steps
-    spoilt = [(6 if seed else 2, seed) for seed in SEEDS if case.bad_batches]
-    yield from ((4 if seed else 0, Job(name, "emonavi", steps, seed=seed)) for seed in SEEDS)
-    yield from ((0, Job(name, "adamw", steps, rate)) for rate in _rates_to_try(case, steps, results))
-    for early in early_steps(case):
-        yield from ((2, Job(name, "adamw", early, rate)) for rate in _rates_to_try(case, early, results))
-    yield from ((urgency, Job(name, "emonavi", steps, None, seed, bursts=True)) for urgency, seed in spoilt)
-    yield from ((1, Job(name, method, steps)) for method in PEERS)
-    if case.ablated:
-        yield from ((3, Job(name, method, steps)) for method in ("no-sigma", "no-average", "no-kappa"))
-    if case.kind == "classifier":
-        yield 4, Job(name, "no-head", steps)
-    if case.kind == "seq2seq":
-        yield 4, Job(name, "no-pace", steps)
-    if case.epochs > 1:
-        yield 4, Job(name, "no-brake", steps)
-    if (best := best_rate(case, steps, results)) is None:
-        return
-    yield from ((urgency, Job(name, "adamw", steps, best, seed, bursts=True)) for urgency, seed in spoilt)
-    yield from ((4, Job(name, "adamw", steps, best, seed)) for seed in SEEDS[1:])
-    if case.ablated:
-        yield 3, Job(name, "adamw-average", steps, best)
-        yield 5, Job(name, "schedulefree-tuned", steps, best)
+def _swept(case: Case, results: Results) -> list[Job]:
+    return [job for job in results if job == Job(case.name, "adamw", job.rate, job.head_rate)]
 
 
-def pending(cases: Sequence[Case], results: Results) -> list[Job]:
-    wanted = sorted((entry for case in cases for entry in _wanted(case, results)), key=lambda entry: entry[0])
-    return [job for _, job in wanted if job not in results]
+def _leader(case: Case, results: Results, pick: Pick) -> Job:
+    first = Job(case.name, "adamw", case.first_rate, None if case.is_language_model else FIRST_HEAD_RATE)
+    return min(_swept(case, results), key=lambda job: pick(results[job]), default=first)
+
+
+def _untried(case: Case, results: Results, pick: Pick) -> list[Job]:
+    """The leader and its neighbours: the rate times and over 2, and the head's rate times and over 4."""
+    leader = _leader(case, results, pick)
+    jobs = [leader]
+    for name, factor in (("rate", 2), ("rate", 1 / 2), ("head_rate", 1 / 4), ("head_rate", 4)):
+        if (value := getattr(leader, name)) and RATES[0] < value * factor < RATES[1]:
+            jobs.append(replace(leader, **{name: value * factor}))
+    return [job for job in jobs if job not in results]
+
+
+def winner(case: Case, results: Results, pick: Pick) -> Job | None:
+    """The sweep's result, once all of its neighbours have lost."""
+    return None if _untried(case, results, pick) else _leader(case, results, pick)
+
+
+def _wanted(case: Case, results: Results) -> Iterator[tuple[str, Job]]:
+    yield "sweep", Job(case.name, "start")
+    yield from (("sweep", job) for pick in (last, best) for job in _untried(case, results, pick)[:1])
+    ours = [Job(case.name, "flag"), Job(case.name, "recipe")]
+    yield from (("ours", job) for job in ours)
+    winners = [job for pick in (last, best) if (job := winner(case, results, pick))]
+    yield from (("seeds", replace(job, seed=seed)) for seed in SEEDS[1:] for job in (*ours, *winners))
+    if adamw := winner(case, results, last):
+        yield from (("momentum", replace(adamw, beta1=beta1)) for beta1 in (0.5, 0.0) if case.is_language_model)
+        if case.bursts:
+            yield "bursts", Job(case.name, "alpha=0")
+            yield from (("bursts", replace(job, bursts=True)) for job in (adamw, ours[0], Job(case.name, "alpha=0")))
+
+
+def pending(cases: Sequence[Case], results: Results, stages: Sequence[str] = STAGES) -> list[Job]:
+    """Stage by stage, so that a suite that is cut short has the main figures."""
+    wanted = [entry for case in cases for entry in _wanted(case, results)]
+    return [job for stage in stages for name, job in wanted if name == stage and job not in results]

@@ -3,38 +3,56 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Job:
     case: str
-    method: str
-    steps: int
+    method: str  # "start", "adamw", "flag", "recipe", or options of ours as in `optim_args`
     rate: float | None = None
+    head_rate: float | None = None
+    beta1: float | None = None
     seed: int = 0
     bursts: bool = False
 
 
 @dataclass(frozen=True)
+class Score:
+    loss: float  # infinite if the run diverged
+    accuracy: float | None = None
+    rare: float | None = None  # the accuracy on all but the commonest class
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            vars(self)[name] = value and (round(value, 5) if math.isfinite(value) else math.inf)
+
+
+@dataclass(frozen=True)
 class Result:
-    loss: float  # held out; infinite if the run diverged
-    accuracy: float
-    unrelated_before: float | None
-    unrelated_after: float | None
-    earlier: dict[str, float]  # the held-out loss by step, in cases that test stopping at any time
-    hardware: str
+    last: Score  # on the test rows
+    best: Score  # on the test rows, at the step with the lowest validation loss
+    unrelated: float | None = None
+    validation: dict[str, float] = field(default_factory=dict)  # by step
+    earlier: dict[str, float] = field(default_factory=dict)  # the test loss by step
+    hardware: str = ""
 
 
 Results = dict[Job, Result]
+
+
+def _result(last: dict[str, float], best: dict[str, float], **rest: Any) -> Result:
+    return Result(Score(**last), Score(**best), **rest)
 
 
 def read(path: Path) -> Results:
     """Every finished run. A line that an interrupted write left incomplete is passed over, and so run again."""
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     records = [json.loads(line) for line in lines if line.endswith("}]")]
-    return {Job(**job): Result(**result) for job, result in records}
+    return {Job(**job): _result(**result) for job, result in records}
 
 
 def append(path: Path, job: Job, result: Result) -> None:

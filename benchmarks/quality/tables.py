@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean, geometric_mean
 
 from benchmarks.quality import plan
@@ -11,154 +13,150 @@ from benchmarks.quality.cases import Case
 from benchmarks.quality.results import Job, Result, Results
 
 MISSING = "–"
-AT_BEST_RATE = ("adamw", "adamw-average", "schedulefree-tuned")
-PEERS = {
-    "emonavi": "EmoNAVI",
-    "adamw-default": "AdamW, Trainer's default",
-    "prodigy": "Prodigy",
-    "schedulefree": "Schedule-Free, its default",
-    "paper": '`preset="paper"`',
-    "schedulefree-tuned": "Schedule-Free, AdamW's best rate",
-}
-ABLATIONS = {
-    "emonavi": "EmoNAVI",
-    "no-sigma": "`alpha=0`",
-    "no-average": "`average=False`",
-    "no-kappa": "`steer=False`",
-    "no-head": "`head_rate=False`",
-    "no-pace": "`paced=False`",
-    "no-brake": "`brake=False`",
-    "adamw-average": "Best AdamW with our average",
+Figure = Callable[[Result], float | None]
+# What picks AdamW's rate, and the figure that is compared. Where we pick a checkpoint, so does AdamW.
+CONTESTS: dict[str, tuple[plan.Pick, Figure]] = {
+    "flag": (plan.last, lambda result: result.last.loss),
+    "recipe": (plan.best, lambda result: result.best.loss),
 }
 
 
-def rate_text(rate: float | None) -> str:
-    return MISSING if rate is None else f"{rate:.0e}".replace("e-0", "e-")
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def by_seed(case: Case, method: str, results: Results, bursts: bool = False) -> dict[int, Result]:
-    rate = plan.best_rate(case, case.steps, results) if method in AT_BEST_RATE else None
-    jobs = [Job(case.name, method, case.steps, rate, seed, bursts) for seed in plan.SEEDS]
-    return {job.seed: results[job] for job in jobs if job in results}
+def _text(value: float | None, form: str = ".3f") -> str:
+    return MISSING if value is None else format(value, form)
 
 
-def paired(*runs: dict[int, Result]) -> list[list[Result]]:
-    """Each one's results on the seeds that all of them have."""
-    return [[run[seed] for seed in plan.SEEDS if all(seed in other for other in runs)] for run in runs]
+def pairs(case: Case, method: str, results: Results) -> list[tuple[Result, Result]]:
+    """Our run and the swept AdamW's, for each seed that both have."""
+    adamw = plan.winner(case, results, CONTESTS[method][0])
+    jobs = [(Job(case.name, method, seed=seed), adamw and replace(adamw, seed=seed)) for seed in plan.SEEDS]
+    return [(results[ours], results[theirs]) for ours, theirs in jobs if ours in results and theirs in results]
 
 
-def _loss(runs: list[Result]) -> float:
-    return fmean(run.loss for run in runs)
+def means(case: Case, method: str, results: Results, figure: Figure | None = None) -> tuple[float | None, ...]:
+    """Ours, AdamW's and their ratio."""
+    found = [tuple(map(figure or CONTESTS[method][1], pair)) for pair in pairs(case, method, results)]
+    if not found or None in found[0]:
+        return None, None, None
+    ours, theirs = (fmean(column) for column in zip(*found, strict=True))
+    return ours, theirs, ours / theirs if theirs else None
 
 
-def _number(value: float | None) -> str:
-    return MISSING if value is None else f"{value:.3f}" if math.isfinite(value) else "diverged"
+def _summary(columns: list[list[float | None]], blanks: Sequence[int], worst: Callable = max) -> list[list[str]]:
+    """The geometric mean and the worst of each whole column, after so many empty cells."""
+    rows = []
+    for name, combine in (("**Geometric mean**", geometric_mean), ("**Worst**", worst)):
+        cells = [MISSING if None in column or not column else f"**{combine(column):.3f}**" for column in columns]
+        rows.append([name, *(cell for gap, last in zip(blanks, cells, strict=True) for cell in [""] * gap + [last])])
+    return rows
 
 
-def _spread(values: list[float], form: str = ".3f") -> str:
-    half_range = f" ± {(max(values) - min(values)) / 2:{form}}" if len(values) > 1 else ""
-    return f"{fmean(values):{form}}{half_range}" if all(map(math.isfinite, values)) else "diverged"
-
-
-def _mean_of_all(values: list[float | None]) -> str:
-    known = [value for value in values if value is not None]
-    return f"**{_number(geometric_mean(known))}**" if len(known) == len(values) else MISSING
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
-
-
-def cases_table(cases: Sequence[Case], results: Results) -> str:
-    rows = (
-        [f"`{c.name}`", c.title, f"{c.rows:,}", str(c.batch), f"{c.steps:,}", f"{c.epochs:g}", f"{c.held_out_rows:,}"]
-        for c in cases
-    )
-    hardware = "; ".join(sorted({result.hardware for result in results.values()}))
-    header = ["Case", "Model, weights, data", "Rows", "Batch", "Steps", "Epochs", "Held-out rows"]
-    return f"{markdown(header, rows)}\n\nMeasured on: {hardware}."
-
-
-def headline(cases: Sequence[Case], results: Results) -> str:
-    def cell(case: Case, runs: list[Result]) -> str:
-        accuracy = f" ({_spread([100 * run.accuracy for run in runs], '.1f')}%)" if case.kind == "classifier" else ""
-        return _spread([run.loss for run in runs]) + accuracy
-
+def _losses(cases: Sequence[Case], results: Results) -> str:
     rows, ratios = [], []
     for case in cases:
-        adamw, ours = paired(by_seed(case, "adamw", results), by_seed(case, "emonavi", results))
-        ratios.append(_loss(ours) / _loss(adamw) if ours else None)
-        losses = [cell(case, adamw), cell(case, ours)] if ours else [MISSING] * 2
-        rate = rate_text(plan.best_rate(case, case.steps, results))
-        rows.append([f"`{case.name}`", str(len(ours)), rate, *losses, _number(ratios[-1])])
-    rows.append(["Geometric mean", "", "", "", "", _mean_of_all(ratios)])
-    causal = [ratio for case, ratio in zip(cases, ratios, strict=True) if case.kind != "classifier"]
-    if 0 < len(causal) < len(cases):
-        rows.append(["The same without classifiers", "", "", "", "", _mean_of_all(causal)])
-    return markdown(["Case", "Seeds", "Best rate", "Best AdamW", "EmoNAVI", "Ratio"], rows)
+        start = results.get(Job(case.name, "start"))
+        flag, recipe = (means(case, method, results) for method in CONTESTS)
+        seeds = sorted({len(pairs(case, method, results)) for method in CONTESTS})
+        figures = (start and start.last.loss, flag[1], flag[0], flag[2], recipe[1], recipe[0], recipe[2])
+        rows.append([f"`{case.name}`", "–".join(map(str, seeds)), *map(_text, figures)])
+        ratios.append((flag[2], recipe[2]))
+    header = ["Case", "Seeds", "Before", "AdamW, last", "Flag", "Ratio", "AdamW, best", "Recipe", "Ratio"]
+    return markdown(header, rows + _summary([[pair[at] for pair in ratios] for at in (0, 1)], (4, 2)))
 
 
-def first_seed_ratio(case: Case, method: str, results: Results) -> float | None:
-    run, adamw = (by_seed(case, name, results).get(0) for name in (method, "adamw"))
-    return run.loss / adamw.loss if run and adamw else None
+def language_models(cases: Sequence[Case], results: Results) -> str:
+    return _losses([case for case in cases if case.is_language_model], results)
 
 
-def _comparison(methods: dict[str, str], cases: Sequence[Case], results: Results) -> str:
-    """Methods and cases with nothing to compare are left out."""
-    ratios = {method: {case: first_seed_ratio(case, method, results) for case in cases} for method in methods}
-    ran = [method for method in methods if any(ratios[method].values())]
-    shown = [case for case in cases if any(ratios[method][case] for method in ran if method != "emonavi")]
-    rows = [[f"`{case.name}`", *(_number(ratios[method][case]) for method in ran)] for case in shown]
-    if len(shown) > 1:
-        rows.append(["Geometric mean", *(_mean_of_all([ratios[method][case] for case in shown]) for method in ran)])
-    return markdown(["Case", *(methods[method] for method in ran)], rows)
+def others(cases: Sequence[Case], results: Results) -> str:
+    cases, rows = [case for case in cases if not case.is_language_model], []
+    for case in (case for case in cases if case.task != "regression"):
+        figures = (lambda result: result.last.accuracy, lambda result: result.last.rare)
+        found = [value for figure in figures for value in means(case, "flag", results, figure)[1::-1]]
+        rows.append([f"`{case.name}`", *(_text(value, ".1%") for value in found)])
+    header = ["Case", "Accuracy: AdamW", "Flag", "Without the commonest class: AdamW", "Flag"]
+    return f"{_losses(cases, results)}\n\n{markdown(header, rows)}"
+
+
+def fewer_steps(case: Case, results: Results) -> float | None:
+    """AdamW's steps over ours to its last loss, between the steps scored. Never reaching it counts as twice as many."""
+    found, start = pairs(case, "flag", results), results.get(Job(case.name, "start"))
+    if not found or start is None or not found[0][0].earlier:
+        return None
+    ours, goal = found[0][0], found[0][1].last.loss
+    curve = [(int(at), loss) for at, loss in {0: start.last.loss, **ours.earlier, case.steps: ours.last.loss}.items()]
+    for (before, above), (after, below) in itertools.pairwise(curve):
+        if below <= goal < above:
+            return case.steps / (before + (after - before) * (above - goal) / (above - below))
+    return 0.5
+
+
+def steps(cases: Sequence[Case], results: Results) -> str:
+    cases = [case for case in cases if case.is_language_model and case.lora_rank]
+    found = [fewer_steps(case, results) for case in cases]
+    rows = [[f"`{case.name}`", _text(value, ".2f")] for case, value in zip(cases, found, strict=True)]
+    return markdown(["Case", "Times fewer steps"], rows + _summary([found], [0], min))
+
+
+def momentum(cases: Sequence[Case], results: Results) -> str:
+    rows, ratios = [], []
+    for case in (case for case in cases if case.is_language_model):
+        adamw, ours = plan.winner(case, results, plan.last), results.get(Job(case.name, "flag"))
+        tried = [job for job in results if adamw and replace(job, beta1=None) == adamw]
+        if ours and len(tried) > 1:
+            job = min(tried, key=lambda job: plan.last(results[job]))
+            ratios.append(ours.last.loss / results[job].last.loss)
+            betas = ", ".join(str(0.9 if other.beta1 is None else other.beta1) for other in tried)
+            best = 0.9 if job.beta1 is None else job.beta1
+            rows.append([f"`{case.name}`", betas, best, *map(_text, (results[job].last.loss, ratios[-1]))])
+    return markdown(["Case", "β₁ tried", "Best", "AdamW", "Flag over AdamW"], rows + _summary([ratios], [3]))
 
 
 def forgetting(cases: Sequence[Case], results: Results) -> str:
     rows, ratios = [], []
-    for case in (case for case in cases if case.unrelated_rows):
-        both = paired(by_seed(case, "adamw", results), by_seed(case, "emonavi", results))
-        adamw, ours = ([run.unrelated_after for run in runs] for runs in both)
-        ratios.append(fmean(ours) / fmean(adamw) if ours else None)
-        losses = [_number(both[0][0].unrelated_before), _spread(adamw), _spread(ours)] if ours else [MISSING] * 3
-        rows.append([f"`{case.name}`", *losses, _number(ratios[-1])])
-    rows.append(["Geometric mean", "", "", "", _mean_of_all(ratios)])
-    return markdown(["Case", "Before", "After the best AdamW", "After EmoNAVI", "Ratio"], rows)
+    for case in (case for case in cases if case.is_language_model):
+        start = results.get(Job(case.name, "start"))
+        ours, theirs, ratio = means(case, "flag", results, lambda result: result.unrelated)
+        rows.append([f"`{case.name}`", *map(_text, (start and start.unrelated, theirs, ours, ratio))])
+        ratios.append(ratio)
+    return markdown(["Case", "Before", "AdamW", "Flag", "Ratio"], rows + _summary([ratios], [3]))
 
 
-def any_time(cases: Sequence[Case], results: Results) -> str:
+def bursts(cases: Sequence[Case], results: Results) -> str:
+    def losses(job: Job | None) -> str:
+        found = [results.get(job and replace(job, bursts=on)) for on in (False, True)]
+        return " → ".join(_text(result and result.last.loss) for result in found)
+
+    rows = []
+    for case in (case for case in cases if case.bursts):
+        jobs = plan.winner(case, results, plan.last), Job(case.name, "flag"), Job(case.name, "alpha=0")
+        rows.append([f"`{case.name}`", *map(losses, jobs)])
+    return markdown(["Case", "AdamW", "Flag", "Flag with `alpha=0`"], rows)
+
+
+def described(cases: Sequence[Case], results: Results) -> str:
     rows = []
     for case in cases:
-        ours = by_seed(case, "emonavi", results).get(0)
-        for steps in plan.early_steps(case):
-            rate = plan.best_rate(case, steps, results)
-            adamw = plan.swept(case, steps, results)[rate] if rate else None
-            loss = ours.earlier.get(str(steps)) if ours else None
-            figures = map(_number, (adamw, loss, loss / adamw if loss and adamw else None))
-            rows.append([f"`{case.name}`", f"{steps} of {case.steps:,}", rate_text(rate), *figures])
-    return markdown(["Case", "Steps", "Best rate", "AdamW tuned for that length", "EmoNAVI, stopped", "Ratio"], rows)
+        adamw = plan.winner(case, results, plan.last)
+        rates = ", ".join(f"{rate:g}" for rate in (adamw.rate, adamw.head_rate) if rate) if adamw else MISSING
+        model = f"{case.model.partition('/')[2]}, {f'LoRA {case.lora_rank}' if case.lora_rank else 'full'}"
+        sizes = case.batch, f"{case.steps:,}", math.ceil(10 * case.epochs) / 10
+        rows.append([f"`{case.name}`", model + ("" if case.bf16 else ", fp32"), case.data, *sizes, rates])
+    hardware = "; ".join(sorted({result.hardware for result in results.values()}))
+    header = ["Case", "Model", "Data", "Batch", "Steps", "Epochs", "AdamW's rate"]
+    return f"{markdown(header, rows)}\n\nMeasured on: {hardware}."
 
 
-def bad_batches(cases: Sequence[Case], results: Results) -> str:
-    rows = []
-    for case in (case for case in cases if case.bad_batches):
-        runs = paired(
-            *(by_seed(case, method, results, bad) for method in ("adamw", "emonavi") for bad in (False, True))
-        )
-        cells = [MISSING] * 3
-        if runs[0]:
-            adamw, ours = (_loss(spoilt) - _loss(clean) for clean, spoilt in (runs[:2], runs[2:]))
-            cells = [f"{adamw:+.3f}", f"{ours:+.3f}", f"{ours / adamw:.2f}" if adamw > 0 else MISSING]
-        rows.append([f"`{case.name}`", str(len(runs[0])), *cells])
-    return markdown(["Case", "Seeds", "Best AdamW loses", "EmoNAVI loses", "Ratio"], rows)
-
-
-TABLES: dict[str, Callable[[Sequence[Case], Results], str]] = {
-    "cases": cases_table,
-    "headline": headline,
-    "peers": lambda cases, results: _comparison(PEERS, cases, results),
-    "ablations": lambda cases, results: _comparison(ABLATIONS, cases, results),
+TABLES = {
+    "language models": language_models,
+    "steps": steps,
+    "others": others,
+    "momentum": momentum,
     "forgetting": forgetting,
-    "any-time": any_time,
-    "bad-batches": bad_batches,
+    "bursts": bursts,
+    "cases": described,
 }

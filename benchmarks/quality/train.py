@@ -1,42 +1,29 @@
-"""One run: a whole model, trained by the stock Trainer and then measured."""
+"""One run: a whole model, trained by Trainer and then scored."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from benchmarks.quality import corpora, measure, methods, plan
+from benchmarks.quality import recipe
+from benchmarks.quality.bench import DEVICE, DPO_BETA, Bench, Folders
 from benchmarks.quality.cases import Case
 from benchmarks.quality.corruption import Bursts
-from benchmarks.quality.results import Job, Result
-from hf_emonavi.trainer import TrainingFailed
+from benchmarks.quality.results import Job, Result, Score
+from hf_emonavi.trainer import TrainingFailed, guide
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WARMUP = 0.1  # of AdamW's run
+CHECKPOINTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of AdamW's run, among which validation rows pick the best
+EARLIER = (1 / 4, 1 / 2, 3 / 4)  # of our run, at which it is scored on the way
 
-_PRETRAINED = {
-    "causal": transformers.AutoModelForCausalLM,
-    "seq2seq": transformers.AutoModelForSeq2SeqLM,
-    "classifier": transformers.AutoModelForMaskedLM,
-}
-
-
-@dataclass(frozen=True)
-class Folders:
-    data: Path
-    models: Path | None = None  # local copies, each under the last part of its Hub name
-
-    def model(self, name: str) -> str:
-        return str(self.models / Path(name).name) if self.models else name
+_bench = functools.lru_cache(maxsize=1)(Bench)
 
 
 def hardware() -> str:
@@ -44,104 +31,134 @@ def hardware() -> str:
     return f"{device}, torch {torch.__version__.partition('+')[0]}, transformers {transformers.__version__}"
 
 
-class Bench:
-    """What all runs of a case share: the pretrained model, the rows, and how a trained model is measured."""
-
-    def __init__(self, case: Case, folders: Folders) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        torch.backends.cuda.matmul.allow_tf32 = True
-        self.case, self.source = case, folders.model(case.model)
-        tokenizer = self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.source)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self.corpus = corpora.load(folders.data, case, tokenizer)
-        per_token = transformers.DataCollatorForSeq2Seq(tokenizer)
-        self.collate = transformers.DataCollatorWithPadding(tokenizer) if case.kind == "classifier" else per_token
-        self.held_out = measure.batches(self.corpus.held_out, self.collate, DEVICE)
-        self.unrelated = measure.batches(self.corpus.unrelated, per_token, DEVICE)
-        self.pretrained = _PRETRAINED[case.kind].from_pretrained(self.source, dtype=torch.float32).to(DEVICE)
-        self.pretrained.config.use_cache = False
-        self.unrelated_before = _figure(self.score(self.pretrained, self.unrelated)[0]) if self.unrelated else None
-
-    def score(self, model: Any, data: list[Any]) -> tuple[float, float]:
-        return measure.score(model, data, shifted=self.case.kind == "causal")
-
-    def fresh_model(self) -> Any:
-        if self.case.kind == "classifier":
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                self.source, num_labels=self.corpus.classes, dtype=torch.float32
-            )
-        else:
-            model = copy.deepcopy(self.pretrained)
-        if rank := self.case.lora_rank:
-            task = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}[self.case.kind]
-            config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
-            model = get_peft_model(model, config)
-        return model.to(DEVICE)
-
-    def unrelated_loss(self, model: Any) -> float | None:
-        if not self.unrelated:
-            return None
-        if self.case.kind == "classifier":  # the trained encoder, under the head it was pretrained with
-            encoder = (model.merge_and_unload() if self.case.lora_rank else model).base_model.state_dict()
-            model = copy.deepcopy(self.pretrained)
-            model.base_model.load_state_dict({name: encoder[name] for name in model.base_model.state_dict()})
-        return _figure(self.score(model, self.unrelated)[0])
+def _trained(model: Any) -> dict[str, torch.Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-class Earlier(TrainerCallback):
-    """Measures the model that a run stopped at each of `steps` would leave."""
+class Watch(TrainerCallback):
+    """Scores what a run stopped at each of some steps would leave, and keeps the best of those before the last."""
 
-    def __init__(self, bench: Bench, steps: tuple[int, ...]) -> None:
-        self.bench, self.steps = bench, steps
+    def __init__(self, bench: Bench, examples: list[Any], shares: tuple[float, ...]) -> None:
+        self.bench, self.examples = bench, examples
+        self.steps = {round(share * bench.case.steps) for share in shares}
         self.losses: dict[str, float] = {}
+        self.best: dict[str, torch.Tensor] = {}
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
         if state.global_step in self.steps:
             optimizer.eval()
-            self.losses[str(state.global_step)] = _figure(self.bench.score(model, self.bench.held_out)[0])
+            loss = self.bench.score(model, self.examples).loss
+            if loss < min(self.losses.values(), default=math.inf):
+                kept = _trained(model) if state.global_step < state.max_steps else {}
+                self.best = {name: weight.detach().clone() for name, weight in kept.items()}
+            self.losses[str(state.global_step)] = loss
 
 
-_bench = functools.lru_cache(maxsize=2)(Bench)
+class Guiding(TrainerCallback):
+    """The recipes' guide, for tasks that are trained here under a stock Trainer."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.bench, rows = bench, guide.rows_to_watch(bench.case.batch)
+        self.examples = bench.validation[: rows * len(bench.validation) // len(bench.rows.validation)]
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
+        def measure() -> torch.Tensor:
+            optimizer.eval()
+            return self.bench.row_losses(model, self.examples)
+
+        self.guide = guide.Guide(optimizer.optimizer, measure, guide.BATCHES)
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if state.global_step == 0:
+            self.guide.after(0)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.guide.after(state.global_step)
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.guide.finish(state.global_step, lowest=False)
 
 
-def _figure(value: float) -> float:
-    return round(value, 5) if math.isfinite(value) else math.inf
+def _adamw(model: Any, job: Job) -> torch.optim.Optimizer:
+    weights = _trained(model)
+    head = [weight for name, weight in weights.items() if job.head_rate and "classifier" in name]
+    body = [weight for name, weight in weights.items() if not (job.head_rate and "classifier" in name)]
+    groups = [{"params": body, "lr": job.rate}, {"params": head, "lr": job.head_rate or job.rate}]
+    return torch.optim.AdamW(groups, betas=(0.9 if job.beta1 is None else job.beta1, 0.999), weight_decay=0, fused=True)
+
+
+def build_trainer(bench: Bench, model: Any, job: Job, folder: str, **settings: Any) -> Any:
+    case = bench.case
+    settings |= {
+        "max_steps": case.steps,
+        "per_device_train_batch_size": case.batch,
+        "seed": job.seed,
+        "bf16": bench.bf16,
+        "use_cpu": DEVICE.type == "cpu",
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "logging_nan_inf_filter": False,
+        "dataloader_pin_memory": False,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    optimizers = (_adamw(model, job) if job.method == "adamw" else None, None)
+    if case.task == "preference":
+        from datasets import Dataset, disable_progress_bars
+        from trl import DPOConfig, DPOTrainer
+
+        disable_progress_bars()
+        train, validation = (
+            Dataset.from_list([{"prompt": f"{text}\n", "chosen": good, "rejected": bad} for text, good, bad in rows])
+            for rows in bench.rows[:2]
+        )
+        config = DPOConfig(folder, beta=DPO_BETA, max_length=case.max_length, **settings)
+        data = {"train_dataset": train, "eval_dataset": validation, "processing_class": bench.tokenizer}
+        return DPOTrainer(model, args=config, optimizers=optimizers, **data)
+
+    class LabelledOnly(Trainer):
+        def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
+            loss = bench.losses(model, inputs)[0].mean()
+            return (loss, {}) if return_outputs else loss
+
+    classes = len(bench.names) or len(bench.tokenizer)
+    collate = Bursts(bench.collate, classes, job.seed) if job.bursts else bench.collate
+    arguments = TrainingArguments(folder, **settings)
+    return LabelledOnly(model, arguments, collate, bench.train, bench.validation, optimizers=optimizers)
 
 
 def run(case: Case, job: Job, folders: Folders) -> Result:
     bench = _bench(case, folders)
+    if job.method == "recipe" and case.task in recipe.TASKS:
+        return _scored(bench, recipe.train(bench, job.seed))
     transformers.set_seed(job.seed)
     model = bench.fresh_model()
-    earlier = Earlier(bench, plan.early_steps(case) if job.method == "emonavi" else ())
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
-            folder,
-            max_steps=job.steps,
-            per_device_train_batch_size=case.batch,
-            seed=job.seed,
-            save_strategy="no",
-            logging_strategy="no",
-            logging_nan_inf_filter=False,
-            dataloader_pin_memory=False,
-            report_to="none",
-            disable_tqdm=True,
-            **methods.training_arguments(job.method, job.rate),
-        )
-        trainer = Trainer(
-            model,
-            arguments,
-            data_collator=Bursts(bench.collate, bench.corpus.classes, job.seed) if job.bursts else bench.collate,
-            train_dataset=bench.corpus.train,
-            callbacks=[earlier],
-            optimizers=(methods.peer_optimizer(job.method, job.rate, job.steps, model), None),
-        )
-        trainer.remove_callback(PrinterCallback)
-        try:
-            trainer.train()
-        except TrainingFailed:
-            return Result(math.inf, 0.0, bench.unrelated_before, math.inf, earlier.losses, hardware())
-    if job.method.startswith("schedulefree"):
-        trainer.optimizer.eval()
-    loss, accuracy = map(_figure, bench.score(model, bench.held_out))
-    return Result(loss, accuracy, bench.unrelated_before, bench.unrelated_loss(model), earlier.losses, hardware())
+    if job.method == "adamw":
+        watch, settings = Watch(bench, bench.validation, CHECKPOINTS), {"warmup_steps": WARMUP}
+    else:
+        on_the_way = job == Job(case.name, "flag") and case.is_language_model and case.lora_rank
+        watch = Watch(bench, bench.test, EARLIER if on_the_way else ())
+        settings = {"optim": "emonavi", "optim_args": "" if job.method in ("flag", "recipe") else job.method}
+    if job.method != "start":
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = build_trainer(bench, model, job, folder, **settings)
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(Guiding(bench) if job.method == "recipe" else watch)
+            try:
+                trainer.train()
+            except TrainingFailed:
+                return Result(Score(math.inf), Score(math.inf), math.inf, hardware=hardware())
+    result = _scored(bench, model)
+    if job.method != "adamw":
+        return replace(result, earlier=watch.losses)
+    if watch.best:
+        model.load_state_dict(watch.best, strict=False)
+        result = replace(result, best=bench.score(model, bench.test))
+    return replace(result, validation=watch.losses)
+
+
+def _scored(bench: Bench, model: Any) -> Result:
+    score = bench.score(model, bench.test)
+    unrelated = bench.score(model, bench.unrelated).loss if bench.unrelated else None
+    return Result(score, score, unrelated, hardware=hardware())

@@ -39,9 +39,7 @@ class Guiding(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if (back := self._guide.after(state.global_step)) is not None:
-            logger.info(
-                "The held-out loss rose by step %d. Going on from step %d, more slowly.", state.global_step, back
-            )
+            logger.info("The held-out loss has risen. Going on from the weights of step %d, more slowly.", back)
 
     def _measure(self) -> Tensor:
         trainer, found = self._trainer, []
