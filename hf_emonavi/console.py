@@ -7,15 +7,16 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-# What these libraries say on a CPU when they are merely installed.
-_ON_IMPORT = {
+# Warnings that ask nothing of the user. Two come from libraries that are merely installed.
+_IDLE_WARNINGS = {
     "DeepSpeed": "Setting accelerator to CPU",
+    "transformers.trainer_utils": "The tokenizer has new PAD/BOS/EOS",
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit",
 }
 
 
 def _is_of_use(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_ON_IMPORT[record.name])
+    return not record.getMessage().startswith(_IDLE_WARNINGS[record.name])
 
 
 def is_watched() -> bool:
@@ -50,7 +51,7 @@ def showing_log() -> Iterator[None]:
     if logger.handlers:
         yield
         return
-    for name in _ON_IMPORT:
+    for name in _IDLE_WARNINGS:
         logging.getLogger(name).addFilter(_is_of_use)
     level, propagate = logger.level, logger.propagate
     logger.handlers, logger.propagate = [_StandardError()], False

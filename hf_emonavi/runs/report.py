@@ -117,6 +117,8 @@ def _plot(runs: Sequence[list[_Log]], colours: Sequence[str]) -> str:
             if len(logs) > 1:
                 top = panels["Training loss"]
                 top.text(log.start, 0.97, f" {log.name}", transform=top.get_xaxis_transform(), va="top", color=colour)
+            if "base_loss" in log.results:
+                panels["Held-out loss"].plot(log.start, log.results["base_loss"], "o", color=colour)
             if "eval_loss" in log.results:
                 step = log.start + log.results.get("result_step", log.steps)
                 panels["Held-out loss"].plot(step, log.results["eval_loss"], "*", color=colour, markersize=12)
