@@ -44,6 +44,8 @@ def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
         values.setdefault("dataloader_pin_memory", False)
         # Without use_cpu, the processes of a CPU launch would each train alone.
         values.setdefault("use_cpu", not sharding_requested(given))
+    elif values.get("dataloader_pin_memory", True):
+        values.setdefault("accelerator_config", {"non_blocking": True})  # Or else sending a batch waits for the device.
     if not chose_precision(given) and not values.get("use_cpu") and gpu_has_bf16():
         values["bf16"] = True
     try:
