@@ -70,7 +70,7 @@ def run_ours(model: str, rows: list[Pair], folder: str, full: bool) -> None:
     for name, part in (("train", rows), ("held", rows[:1])):
         records = [{"prompt": prompt, "response": reply} for prompt, reply in part]
         Path(folder, f"{name}.json").write_text(json.dumps(records), encoding="utf-8")
-    flags = f"--num_train_epochs 1 --eval_strategy no --disable_tqdm true --output_dir {folder}/run".split()
+    flags = f"--num_train_epochs 1 --eval_strategy no --eval_answers 0 --output_dir {folder}/run".split()
     flags += ["--train_file", f"{folder}/train.json", "--eval_file", f"{folder}/held.json"]
     cli.main(["full" if full else "lora", "--model_name_or_path", model, *flags])
 

@@ -21,7 +21,7 @@ from hf_emonavi.errors import UserError
 logger = logging.getLogger(__name__)
 
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
-NOT_SHOWN = ("train_file", "eval_file", "dataset_eval_split", "shard", "dpo_beta")
+NOT_SHOWN = ("train_file", "train_weights", "eval_file", "dataset_eval_split", "shard", "dpo_beta")
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,6 +1,7 @@
 """The training and held-out examples of a run."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.paths import find_parts
-from hf_emonavi.data.sources import Source, load_source
+from hf_emonavi.data.sources import Source, load_source, mixed
 from hf_emonavi.data.split import hold_out
 from hf_emonavi.data.tokens import Encoder, column, take, tokenize
 from hf_emonavi.errors import UserError
@@ -29,12 +30,13 @@ class Corpus:
 
 def read_sources(options: DataOptions) -> tuple[Source, Source | None]:
     """The training rows, and the held-out rows if the user has any."""
-    train, held_out = (
-        load_source(parts, options.columns(), options.separator) if parts else None
-        for parts in find_parts(options, logger.warning)
-    )
-    assert train is not None
-    return train, held_out
+    load = functools.partial(load_source, columns=options.columns(), separator=options.separator)
+    train, held_out = find_parts(options, logger.warning)
+    if options.train_weights is None:
+        return load(train), load(held_out) if held_out else None
+    alone = (dataclasses.replace(options, train_file=[name], train_weights=None) for name in options.train_file or [])
+    sources = [load(find_parts(one, lambda note: None)[0]) for one in alone]
+    return mixed(sources, options.train_weights), load(held_out) if held_out else None
 
 
 def build_corpus(
@@ -68,7 +70,8 @@ def split_corpus(
         raise UserError(f"Of {train.name} and {held_out.name}, only one has labels.")
     if held_out is not None and len(kinds := {train.kind(), held_out.kind()}) > 1 and kinds != {"chat", "text"}:
         raise UserError(f"{train.name} and {held_out.name} have different kinds of rows.")
-    examples = encode(train)
+    parts = [(encode(source), weight) for source, weight in train.mix or [(train, 1.0)]]
+    examples = concatenate_datasets([part for part, _ in parts]) if train.mix else parts[0][0]
     groups = column(examples, "group")
     if held_out is None:
         kept, held = hold_out(groups)
@@ -78,6 +81,10 @@ def split_corpus(
         kept, held_examples = np.arange(len(examples)), encode(held_out)
         if shared := np.isin(column(held_examples, "group"), groups).sum():
             logger.warning("%s: %d held-out examples have a prompt that is also trained on.", held_out.name, shared)
+    if train.mix:  # A weight of 1.25 uses every example once, and every fourth twice.
+        weights = np.concatenate([np.full(len(part), weight) for part, weight in parts])[kept]
+        kept = kept.repeat(np.diff(np.floor(weights.cumsum() + 0.5), prepend=0).astype(int))
+        logger.info("With --train_weights, an epoch has %s examples.", f"{len(kept):,}")
     number, count = shard
     if count > len(kept):
         raise UserError(f"{train.name} has {len(kept)} examples to train on, too few for {count} shards.")

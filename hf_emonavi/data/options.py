@@ -9,6 +9,8 @@ from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.tables import read_separator
 from hf_emonavi.errors import UserError, require_at_least
 
+MOST_REPEATS = 100
+
 
 def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
@@ -22,6 +24,9 @@ def _files(description: str) -> dict[str, str]:
 class DataOptions:
     train_file: list[str] | None = field(
         default=None, metadata=_files("Files, patterns or folders: JSON, tables, workbooks, texts or datasets.")
+    )
+    train_weights: list[float] | None = field(
+        default=None, metadata={"help": "For each of --train_file, how often its rows are used in an epoch: 2, 0.5."}
     )
     eval_file: list[str] | None = field(
         default=None, metadata=_files("Held-out rows. Without any, some training rows are held out.")
@@ -51,6 +56,11 @@ class DataOptions:
         self.train_file, self.eval_file = _names(self.train_file), _names(self.eval_file)
         if (self.train_file is None) == (self.dataset_name is None):
             raise UserError("Name the training data with either --train_file or --dataset_name.")
+        if self.train_weights is not None:
+            if len(self.train_weights) != (count := len(self.train_file or [])):
+                raise UserError(f"--train_weights needs one number for each name after --train_file, so {count}.")
+            if not all(0 < weight <= MOST_REPEATS for weight in self.train_weights):
+                raise UserError(f"Each of --train_weights must be above 0 and at most {MOST_REPEATS}.")
         self.separator = read_separator(self.separator)
         if self.dpo_beta is not None and not 0 < self.dpo_beta < float("inf"):
             raise UserError(f"--dpo_beta must be above 0; got {self.dpo_beta}.")
@@ -63,6 +73,7 @@ class DataOptions:
         """The flags that must stay the same for a run to be continued, besides those that shape its rows."""
         return {
             "--shard": self.shard,
+            "--train_weights": self.train_weights,
             "--last_turn_only": self.last_turn_only,
             "--regression": self.regression,
             "--dpo_beta": self.dpo_beta,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from datasets import Dataset, Features, Value
+from datasets import Dataset, Features, Value, concatenate_datasets
 from datasets.exceptions import DatasetGenerationError
 
 from hf_emonavi.data.digests import code_digest, digest, digest_files
@@ -31,6 +31,7 @@ class Source:
 
     name: str
     rows: Dataset
+    mix: tuple[tuple["Source", float], ...] = ()  # If it has weighted parts: each, and its uses in an epoch.
 
     def each(self) -> Iterator[Row]:
         return map(json.loads, self._cells("row"))
@@ -71,6 +72,14 @@ def load_source(parts: Sequence[Part], columns: Columns, separator: str | None =
     for notes in filter(None, source._cells("notes")):
         logger.warning("%s", notes)
     return source
+
+
+def mixed(sources: Sequence[Source], weights: Sequence[float]) -> Source:
+    for source in sources[1:]:
+        if source.kind() != sources[0].kind():
+            raise UserError(f"{sources[0].name} and {source.name} have different kinds of rows. Train on one.")
+    name = sources[0].name + f" and {len(sources) - 1:,} more" * (len(sources) > 1)
+    return Source(name, concatenate_datasets([s.rows for s in sources]), tuple(zip(sources, weights, strict=True)))
 
 
 def _stored_rows(parts: Sequence[Part], columns: Columns, separator: str | None) -> Iterator[dict[str, Any]]:

@@ -152,6 +152,11 @@ class Template:
         except UserError:
             return False
 
+    def unknown_markers(self) -> list[str]:
+        """What looks like a marker at the end of a reply, and is no token."""
+        after = self._after_mark([_ASK, Message(role="assistant", content=MARK)])
+        return [marker for marker in re.findall(r"<[^<>\s]+>", after) if marker not in self.markers]
+
     def thinks_only_if_asked(self) -> bool:
         ask = self.spell([_ASK], Dialect(self.takes_parts))
         return self.apply(ask, {}, prompt=True) != self.apply(ask, THINKING_ON, prompt=True)

@@ -70,7 +70,7 @@ def plan_stages(shared: dict[str, Any], stages: list[dict[str, Any]]) -> list[Pl
         # The shared LoRA settings are for new adapters, and a stage's own length replaces the shared one.
         unused = [*LORA_DEFAULTS] if recipe == "full" or continues else []
         unused += ["load_in_4bit"] * (recipe == "full") + ["max_steps"] * ("num_train_epochs" in own)
-        unused += ["train_file", "dataset_name"] * bool(own.keys() & {"train_file", "dataset_name"})
+        unused += ["train_file", "train_weights", "dataset_name"] * bool(own.keys() & {"train_file", "dataset_name"})
         if recipe == "full" and (misplaced := [key for key in own if key in (*LORA_DEFAULTS, "load_in_4bit")]):
             raise UserError(f"Stage {name!r} trains whole weights, so it takes no {misplaced[0]}.")
         values = {key: value for key, value in shared.items() if key not in unused} | own

@@ -31,6 +31,11 @@ def chat_corpus(
 def settle_template(options: DataOptions, train: Source, tokenizer: PreTrainedTokenizerBase, chat: bool) -> None:
     if options.chat_template:
         tokenizer.chat_template = read_template(options.chat_template)
+        if train.kind() == "chat" and (unknown := Template(tokenizer).unknown_markers()):
+            logger.warning(
+                "The template ends a reply with %s, which is no token of this model. It will spell it out.",
+                unknown[0],
+            )
     if chat or train.kind() == "chat":
         ensure_template(tokenizer)
     if any(map(has_reasoning, itertools.islice(train.each(), 1000))) and Template(tokenizer).thinks_only_if_asked():

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections import Counter
 
 import pytest
 
@@ -134,6 +135,22 @@ def test_rows_that_share_their_opening_stay_on_one_side_of_the_split(tmp_path):
     assert len(column(corpus.held_out, "group")) == 6 * len(held)
 
 
+def test_weights_repeat_or_thin_each_files_rows_after_some_are_held_out(tmp_path):
+    write(tmp_path, {f"{word}.txt": "".join(f"{word} {n}\n" for n in range(100)) for word in ("red", "cat")})
+    names, tokenizer = [tmp_path / "red.txt", tmp_path / "cat.txt"], tiny.make_tokenizer()
+    plain, mixed = (
+        build_corpus(*read_sources(DataOptions(train_file=names, train_weights=weights)), tokenizer, 16)
+        for weights in (None, [3, 0.5])
+    )
+    assert mixed.held_out["input_ids"][:] == plain.held_out["input_ids"][:]
+    before, after = (Counter(tokenizer.decode(corpus.train["input_ids"][:])) for corpus in (plain, mixed))
+    assert {after[text] for text in before if text.startswith("red")} == {3}
+    assert [after[text] for text in before if text.startswith("cat")][:4] == [1, 0, 1, 0]
+    assert after.keys() <= before.keys()
+    with pytest.raises(UserError, match="one number for each"):
+        DataOptions(train_file=names, train_weights=[1])
+
+
 def test_the_data_command_shows_the_trained_text_without_weights(tmp_path, capsys, monkeypatch):
     model = tiny.save_model(tmp_path / "model")
     (model / "model.safetensors").unlink()
@@ -157,6 +174,9 @@ def test_the_data_command_shows_the_trained_text_without_weights(tmp_path, capsy
     coloured = capsys.readouterr().out
     assert "assistant\n\x1b[32mAnswer two.<end>\x1b[0m" in coloured
     assert "\x1b[2J" not in coloured
+    assert cli.main([*argv, "--chat_template", "smollm2"]) == 0
+    assert "<|im_end|>, which is no token" in capsys.readouterr().err
+    assert "no token" not in printed.err
     labelled = tiny.write_rows(tmp_path / "b.jsonl", [{"text": "red", "label": "a"}, {"text": "cat", "label": "b"}])
     assert cli.main(["data", str(labelled), "--model_name_or_path", str(model)]) == 0
     assert "cat\nlabel: \x1b[32mb\x1b[0m" in capsys.readouterr().out
