@@ -98,7 +98,7 @@ def test_a_bad_step_changes_nothing(cls):
 
 @pytest.mark.parametrize(
     ("member", "size"),
-    {"navi": 12, "fact": 0, "lynx": 4, "clan": 12, "zeal": 4, "neco": 4, "sens": 12, "airy": 0, "cats": 4}.items(),
+    {"navi": 8, "fact": 0, "lynx": 4, "clan": 12, "zeal": 4, "neco": 4, "sens": 12, "airy": 0, "cats": 4}.items(),
 )
 def test_bytes_of_state_per_parameter(member, size):
     weight = torch.ones(200, 200, requires_grad=True)
