@@ -1,5 +1,6 @@
 """The examples in the README and the docs run as written, and their links lead somewhere."""
 
+import io
 import re
 import shlex
 from pathlib import Path
@@ -71,3 +72,14 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_guides_from_python_to_a_folded_model(tmp_path, capsys, monkeypatch):
+    model = recipe_parts.save_model(tmp_path / "model", chat_template=recipe_parts.CHAT_TEMPLATE)
+    recipe_parts.write_rows(tmp_path / "rows.jsonl", recipe_parts.counting(4))
+    (code,) = blocks("docs/python.md", "python")
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)).replace("runs/sums", "runs/lora"), {})
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    for line in "".join([*blocks("docs/evaluating.md", "bash"), *blocks("docs/serving.md", "bash")]).splitlines():
+        assert cli.main(shlex.split(line)[1:]) == 0, capsys.readouterr().err
+    assert (tmp_path / "whole/model.safetensors").is_file()

@@ -9,7 +9,7 @@ from transformers import EvalPrediction, TrainerCallback, TrainerState
 
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.schedule import by_length
+from hf_emonavi.recipes.schedule import Schedule, by_length
 from hf_emonavi.runs.evaluation import Evaluation, margin
 from hf_emonavi.runs.storage import read_record, write_record
 from hf_emonavi.tasks.task import Findings
@@ -18,12 +18,14 @@ FILE = ".before.json"  # It outlives an interruption, and is never uploaded.
 
 
 class Baseline(TrainerCallback):
-    """`start` is the checkpoint that the run continues from. `watches_all` says that it evaluates all held-out rows."""
+    """`start` is the checkpoint that the run continues from."""
 
-    def __init__(self, trainer: Any, job: Job, start: Path | None, watches_all: bool) -> None:
+    def __init__(self, trainer: Any, job: Job, start: Path | None, schedule: Schedule) -> None:
         self._trainer, self._job, self._path = trainer, job, Path(job.args.output_dir, FILE)
         self._fresh, self._stored = start is None, False
-        self._waits = self._fresh and watches_all and job.args.eval_on_start
+        looks_first = job.args.eval_on_start or (schedule.guidance and schedule.guidance.alone)
+        # The run itself evaluates all held-out examples before its first step.
+        self._waits = self._fresh and looks_first and len(schedule.watched) == len(job.corpus.held_out)
         stored = read_record(start.parent / FILE) if start else None
         self.before = Evaluation.read(stored) if stored else None
         means = trainer.compute_metrics
@@ -38,14 +40,18 @@ class Baseline(TrainerCallback):
         if self._waits:
             self._waits = False
             self.before = self.measure(metrics)
+            self._store()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         """The engine has placed the model by now, and the folder is this run's."""
-        if self._fresh and self.before is None:
+        if self._fresh and self.before is None and not self._waits:
             self.before = self.measure()
+        self._store()
+
+    def _store(self) -> None:
         if self.before and not self._stored and self._trainer.is_world_process_zero():
             write_record(self._path, dataclasses.asdict(self.before))
-        self._stored = True
+            self._stored = True
 
     def measure(self, metrics: dict[str, float] | None = None) -> Evaluation:
         """Of the weights as they are. `metrics` are Trainer's for all held-out examples, if it has them already."""

@@ -89,6 +89,8 @@ class Progress(TrainerCallback):
         new = {name: f"{logs[key]:.4f}" for key, name in (("loss", "loss"), ("eval_loss", "held-out")) if key in logs}
         if not new or not self._running:
             return
+        if self._bar is None:  # A line repeats no old figure as new.
+            self._losses.pop("held-out", None)
         self._losses |= new
         losses, now = ", ".join(" ".join(pair) for pair in sorted(self._losses.items(), reverse=True)), time.monotonic()
         if self._bar is not None:

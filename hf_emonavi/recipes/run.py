@@ -7,11 +7,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from datasets import Dataset
 from transformers import set_seed
 
 from hf_emonavi import console
-from hf_emonavi.data.tokens import column, take
+from hf_emonavi.data.digests import digest
+from hf_emonavi.data.tokens import take
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import identity
 from hf_emonavi.recipes.baseline import Baseline
@@ -19,7 +20,7 @@ from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.progress import Progress, TimeLimit, show_plan
 from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.result import Result, stage_result
-from hf_emonavi.recipes.schedule import Schedule, by_length, plan_schedule
+from hf_emonavi.recipes.schedule import Schedule, plan_schedule
 from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.recipes.task_trainer import trainer_class
 from hf_emonavi.recipes.trainable import build_model
@@ -110,7 +111,7 @@ def _train(job: Job, schedule: Schedule, folder: RunFolder, record: Record, past
     job, schedule = _with_start(job, schedule, model)
     trainer = trainer_class(job)(model=model, job=job, schedule=schedule, record=record.stored(), start=past.checkpoint)
     Progress(ceiling=schedule.auto_stop, bar=not job.given.get("disable_tqdm")).replace_stock(trainer)
-    trainer.add_callback(baseline := Baseline(trainer, job, start, len(schedule.watched) == len(job.corpus.held_out)))
+    trainer.add_callback(baseline := Baseline(trainer, job, start, schedule))
     limit = TimeLimit(request.began + (job.options.seconds() or 0), trainer.accelerator)
     if job.options.time_limit:
         trainer.add_callback(limit)
@@ -131,12 +132,18 @@ def _train(job: Job, schedule: Schedule, folder: RunFolder, record: Record, past
 
 
 def _with_start(job: Job, schedule: Schedule, model: Any) -> tuple[Job, Schedule]:
+    """Give the examples that the schedule has chosen the task's notes too."""
     noted = job.with_start(model)
     if noted is job:
         return job, schedule
-    held_out = noted.corpus.held_out  # The schedule has chosen among these by their prompts.
-    watched = take(held_out, np.flatnonzero(np.isin(column(held_out, "group"), column(schedule.watched, "group"))))
-    return noted, dataclasses.replace(schedule, watched=by_length(watched))
+    names, held_out = job.corpus.held_out.column_names, noted.corpus.held_out
+    places = {digest([example]): at for at, example in enumerate(held_out.select_columns(names))}
+
+    def same(chosen: Dataset) -> Dataset:
+        return take(held_out, [places[digest([example])] for example in chosen])
+
+    guidance = schedule.guidance and dataclasses.replace(schedule.guidance, rows=same(schedule.guidance.rows))
+    return noted, dataclasses.replace(schedule, watched=same(schedule.watched), guidance=guidance)
 
 
 def _publish(folder: RunFolder, result: Result, schedule: Schedule, goal: dict[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from hf_emonavi.tasks.causal import Causal, reply_losses
 from hf_emonavi.tasks.chat import settle_template
 from hf_emonavi.tasks.encoding import TOKENS, encode_rows
 from hf_emonavi.tasks.generation import SAMPLES
-from hf_emonavi.tasks.task import Example, Findings, Task
+from hf_emonavi.tasks.task import Example, Findings, Task, with_notes
 
 BETA = 0.1
 TIE = 1e-3  # A smaller margin is rounding, and counts as half right.
@@ -73,7 +73,7 @@ class Preference(Causal):
         return [(example[ids], example[labels], {"reply": side}) for side, (ids, labels) in sides.items()]
 
     def notes(self, model: Any, examples: Dataset, pad: int) -> dict[str, list[float]]:
-        margins = self.scored(model, examples, pad)[1]
+        margins = self.scored(model, with_notes(examples, {"reference": [0.0] * len(examples)}), pad)[1]
         assert margins is not None
         return {"reference": margins.tolist()}
 
@@ -85,9 +85,7 @@ class Preference(Causal):
         ids = [one[side] for side in ("input_ids", "rejected_ids") for one in examples]
         labels = [one[side] for side in ("labels", "rejected_labels") for one in examples]
         chosen, rejected = reply_losses(model, ids, labels, pad).chunk(2)
-        reference, beta = (
-            chosen.new_tensor([one.get(name, 0.0) for one in examples]) for name in ("reference", "beta")
-        )
+        reference, beta = (chosen.new_tensor([one[name] for one in examples]) for name in ("reference", "beta"))
         margins = rejected - chosen - reference
         return -functional.logsigmoid(beta * margins), margins.detach()
 

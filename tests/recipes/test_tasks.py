@@ -157,6 +157,7 @@ def test_preferences_go_on_from_an_adapter_which_is_their_reference_and_stop_by_
     run = recipes(adapter=first, train_file=rows)
     results = tiny.read_json(run / "all_results.json")
     assert results["eval_loss"] < results["base_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert history(run, "eval_loss")[0] == results["base_loss"]
     assert stock.load(run).peft_config["default"].r == 16
 
 
