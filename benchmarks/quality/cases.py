@@ -50,7 +50,7 @@ _MANY = {"validation_rows": 192, "test_rows": 512}
 
 # fmt: off
 REPORTED = (
-    Case("maths", SMOL_CHAT, "chat", "gsm8k", 30, 1, 30, 4e-4, 16, max_length=256, **_FEW),
+    Case("instruct", SMOL_CHAT, "chat", "e2e", 40, 1, 40, 1.6e-3, 16, validation_rows=16, test_rows=40),
     Case("tools", SMOL, "chat", "taskmaster", 100, 2, 50, 1.6e-3, 16, **_SOME),
     Case("360m", SMOL_360, "chat", "banking77-questions", 60, 2, 30, 8e-4, 16, validation_rows=24, test_rows=48),
     Case("related-chats", DISTILGPT2, "chat", "oasst-paths", 120, 2, 60, 8e-4, 8, **_FEW),
@@ -72,6 +72,7 @@ REPORTED = (
 
 DEVELOPMENT = (
     Case("dev-chat", SMOL_CHAT, "chat", "oasst-paths", 276, 4, 69, 4e-4, 16, max_length=256, **_FEW),
+    Case("dev-instruct", SMOL_CHAT, "chat", "gsm8k", 30, 1, 30, 4e-4, 16, max_length=256, **_FEW),
     Case("dev-maths", PYTHIA_14, "chat", "gsm8k", 200, 2, 100, 1.6e-3, 16, bf16=False, **_FEW),
     Case("dev-epochs", DISTILGPT2, "chat", "e2e", 48, 4, 144, 4e-4, 16, **_SOME),
     Case("dev-full", PYTHIA_14, "chat", "banking77-questions", 300, 4, 225, 1e-4, bf16=False),

@@ -16,15 +16,18 @@ FIRST_RATE = 1e-5  # the first step has nothing earlier to go by
 OPENING_STEPS = 4  # the warm-up, whose mean loss is where the run started
 SLOWEST_MEAN = 0.02  # the least weight of a step in the running means
 OUTLIER = 10.0  # a value counts as at most this many times its running mean
-FIRST_COEFFICIENT = 0.4
+FIRST_COEFFICIENT = 0.6
+CLASSIFIER_COEFFICIENT = 0.4  # the highest beside a head
 COEFFICIENT_RANGE = (0.01, 4.0)
 UNEARNED_COEFFICIENT = 0.08  # the ceiling of a run whose loss has not fallen
+EARLY_STEPS = 16  # the ceiling is no lower than this over the step's number,
+EARLY_RATE = 1.5e-3  # as far as that gives no more than this rate
 SLOPE_RATE = 0.1
 SLOPE_TARGET = 0.03
 STEERING = 0.1  # the most that log c moves in a step
 HEAD_SHARE = 0.8  # of c
 MANY_CLASSES = 64
-FADING_FROM = 80  # the step at which a member with no average has the first coefficient
+FADING_FROM = 36  # the step at which a member with no average has the first coefficient
 AVERAGE_POWER = 8
 
 
@@ -66,10 +69,14 @@ def has_head(rate: Rate) -> bool:
 
 def ceiling(rate: Rate) -> float:
     """The most that c counts for. Long steps fit a batch's noise, which pays only where there is much to learn."""
-    if not rate.level > 0:
+    if not (rate.count and rate.level > 0):
         return UNEARNED_COEFFICIENT
     progress = _clip(rate.opening / rate.level, 1, OUTLIER)
-    return min(UNEARNED_COEFFICIENT * progress**4 * max(1, rate.norm / rate.level), COEFFICIENT_RANGE[1])
+    earned = UNEARNED_COEFFICIENT * progress**4 * max(1, rate.norm / rate.level)
+    # The first steps cannot yet show what there is to learn. A fresh head's gradients are noise, so its body waits.
+    polyak = max((group.polyak for group in rate.groups.values()), default=0.0)
+    early = min(EARLY_STEPS / rate.count, EARLY_RATE / polyak) if polyak > 0 and not has_head(rate) else 0.0
+    return min(max(earned, early), COEFFICIENT_RANGE[1])
 
 
 def plan(rate: Rate, classes: int) -> Rate:
@@ -115,7 +122,7 @@ def steer(rate: Rate, slope: float, options: Options) -> Rate:
     if not (options.steer and rate.level > 0):
         return rate
     # Damage to a classifier's body does not show in κ while its head is still learning.
-    highest = FIRST_COEFFICIENT if has_head(rate) else max(FIRST_COEFFICIENT, ceiling(rate))
+    highest = CLASSIFIER_COEFFICIENT if has_head(rate) else max(FIRST_COEFFICIENT, ceiling(rate))
     if options.average:
         rate = replace(rate, slope=rate.slope + SLOPE_RATE * (_clip(slope / rate.level, -2, 2) - rate.slope))
         turn = rate.brake.factor**2 * _clip(SLOPE_TARGET - rate.slope, -STEERING, STEERING)

@@ -49,6 +49,11 @@ def test_the_share_may_grow_with_the_loss_that_was_won(opening, share):
     assert value(last) == pytest.approx(share * 2 / 100, rel=1e-3)
 
 
+@pytest.mark.parametrize(("step", "expected"), [(10, 1.5e-3), (80, 16 / 80 * 2 / 400), (300, 0.08 * 2 / 400)])
+def test_the_first_steps_may_be_longer_up_to_a_usual_rate(step, expected):
+    assert value(follow([2.0] * 301, replace(STEADY, l1={"body": 400.0}))[step]) == pytest.approx(expected)
+
+
 def test_the_ceiling_is_higher_where_the_gradient_is_steep_for_its_loss():
     assert value(follow([2.0] * 20, replace(STEADY, l2=6.0))[-1]) == pytest.approx(3 * 0.08 * 2 / 100)
 
@@ -74,7 +79,7 @@ def test_the_coefficient_rests_where_the_slope_is_at_its_target():
 
 def test_a_low_memory_member_has_no_slope_so_its_coefficient_fades_with_time():
     found = follow([8.0] * 4 + [2.0] * 2000, member="lynx", average=False)
-    assert [found[at].rate.coefficient for at in (80, 2000)] == pytest.approx([0.4, 0.08])
+    assert [found[at].rate.coefficient for at in (144, 900)] == pytest.approx([0.3, 0.12])
 
 
 def test_a_burst_lowers_the_gain_and_moves_the_rate_no_more_than_its_first_batch():
@@ -90,7 +95,7 @@ def test_single_hard_batches_leave_the_gain_at_one():
 
 
 def test_a_lasting_rise_is_a_new_task():
-    after = follow(noisy(200) + [1e3] * (signal.PATIENCE + 6), lambda at: replace(STEADY, l1={"body": 1e4}))[-1]
+    after = follow(noisy(200) + [1e3] * (signal.PATIENCE + 6), replace(STEADY, l1={"body": 1e4}))[-1]
     assert after.gain == pytest.approx(1, abs=0.01)
     assert value(after) == pytest.approx(0.08 * 1e3 / 1e4, rel=0.3)
 
