@@ -27,7 +27,7 @@ def write_data(folder):
     choose = random.Random(0).choices
     for name, files, header, target in (
         ("e2e", ("train", "eval"), ("mr", "ref"), lambda text: f"a b {text[0]}"),
-        ("banking77", ("train", "test"), ("text", "category"), lambda text: str(text[0] < "e")),
+        ("banking77", ("train", "test"), ("text", "category"), lambda text: str(text[0] < "b")),
     ):
         (folder / name).mkdir()
         for file in files:
@@ -40,7 +40,7 @@ def write_data(folder):
 
 
 def write_models(folder):
-    tokens = ["<pad>", "<eos>", "<mask>", *WORDS, *(f"<extra_id_{number}>" for number in range(5))]
+    tokens = ["<pad>", "<eos>", "<mask>", *WORDS, *(f"<extra_id_{number}>" for number in range(8))]
     words = Tokenizer(models.WordLevel({token: at for at, token in enumerate(tokens)}, unk_token="<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "eos_token": "<eos>", "mask_token": "<mask>"}
@@ -49,7 +49,7 @@ def write_models(folder):
     torch.manual_seed(0)
     t5 = transformers.T5Config(**size, d_kv=4, d_ff=8, num_decoder_layers=1, decoder_start_token_id=0)
     for name, model in {
-        "gpt2": transformers.GPT2LMHeadModel(transformers.GPT2Config(**size)),
+        "gpt2": transformers.GPT2LMHeadModel(transformers.GPT2Config(**size, bos_token_id=1, eos_token_id=1)),
         "t5": transformers.T5ForConditionalGeneration(t5),
         "bert": transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=8, **size)),
     }.items():
