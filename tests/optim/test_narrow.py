@@ -54,3 +54,12 @@ def test_rounding_picks_a_neighbour_without_bias(dtype, value, step, start):
     gap = (torch.nextafter(low, low.new_tensor(torch.inf)).double() - low.double()).item()
     assert high.double() - low.double() <= gap
     assert results.double().mean().item() == pytest.approx(value, abs=0.02 * gap, rel=0)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 16), (torch.bfloat16, 8)])
+def test_by_default_all_that_is_held_takes_no_more_than_under_adamw(dtype, size):
+    weight = torch.ones(100, dtype=dtype, requires_grad=True)
+    weight.grad, optimizer = torch.ones_like(weight), EmoNavi([weight])
+    optimizer.step(lambda: 1.0)
+    held = (weight, weight.grad, *optimizer.state[weight].values())
+    assert sum(value.nbytes for value in held if torch.is_tensor(value)) == 100 * size

@@ -74,7 +74,7 @@ def test_and_a_ramp_approaches_that_bound():
 
 @pytest.mark.parametrize(("preset", "gain"), [("paper", 0), ("default", 0.05)])
 def test_in_floating_point_sigma_reaches_1_so_only_a_floor_keeps_the_gain_above_0(preset, gain):
-    *_, (optimizer, _, _) = steps([[1.0]] * 100, [1.0] * 98 + [1e6] * 2, preset=preset)
+    *_, (optimizer, _, _) = steps([[1.0]] * 100, [1.0] * 95 + [1e6] * 5, preset=preset, alpha=5)
     assert (optimizer.telemetry()["sigma"], optimizer.telemetry()["gain"]) == (1, gain)
 
 

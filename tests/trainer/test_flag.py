@@ -114,7 +114,7 @@ def test_marked_arguments_count_as_set(tmp_path):
     [
         (
             {"adam_beta2": 0.9, "adam_epsilon": 1e-6, "weight_decay": 0.1, "max_grad_norm": 0},
-            (0.9, 0.9),
+            (0.0, 0.9),
             1e-6,
             0.1,
             None,
