@@ -18,7 +18,7 @@ from typing import Any
 
 import hf_emonavi
 
-CHAT, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/paraphrase-MiniLM-L3-v2"
+CAUSAL, ENCODER = "EleutherAI/pythia-14m", "sentence-transformers/paraphrase-MiniLM-L3-v2"
 CARDS = ("lora-oasst", "full-banking77", "layered-e2e-gsm8k")
 Row = dict[str, Any]
 
@@ -74,11 +74,16 @@ def runs(data: Path, folder: Path) -> dict[str, Row]:
         "full-banking77": {**encoder, "data": banking, "eval_file": data / "banking77/test.csv", "max_steps": 200},
         "multi-label": {**encoder, "data": tagged, "max_steps": 40},
         "regression": {**encoder, "data": counted, "regression": True, "max_steps": 40},
-        "pairs": {**encoder, "data": same_intent(table(data / "banking77/train.csv", 2000)), "max_steps": 60},
-        "seq2seq": {"model": "google-t5/t5-small", "data": e2e, "max_steps": 30},
-        "preference": {"model": CHAT, "data": pairs, "max_steps": 30, **small},
-        "lora-oasst": {"model": CHAT, "data": chats, "max_steps": 30, **small},
-        "layered-e2e-gsm8k": {"model": CHAT, "method": "layered", "stages": stages, "max_steps": 20, **small},
+        "pairs": {
+            **encoder,
+            "data": same_intent(table(data / "banking77/train.csv", 2000)),
+            "max_steps": 30,
+            "bf16": False,
+        },
+        "seq2seq": {"model": "google-t5/t5-small", "data": e2e, "max_steps": 10, "bf16": False, "eval_answers": 0},
+        "preference": {"model": CAUSAL, "data": pairs, "max_steps": 30, **small},
+        "lora-oasst": {"model": CAUSAL, "data": chats, "max_steps": 30, **small},
+        "layered-e2e-gsm8k": {"model": CAUSAL, "method": "layered", "stages": stages, "max_steps": 20, **small},
     }
 
 
