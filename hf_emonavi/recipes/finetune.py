@@ -68,7 +68,7 @@ def finetune(
     with console.showing_log(), console.quiet_libraries(), _ending(flags):
         request = StopRequest()
         if method == "layered":
-            shared, own = stages_from_keywords(_with_files(flags), stages and list(map(_with_files, stages)))
+            shared, own = stages_from_keywords(_with_files(flags), list(map(_with_files, stages or ())))
             with _token(shared):
                 path = run_stages(plan_stages(shared, own), shared.get("adapter"), request)
         else:

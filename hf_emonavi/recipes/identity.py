@@ -90,7 +90,7 @@ def _identity(job: Job, model: str) -> Identity:
         train_data=job.train.identity(),
         held_out_data=job.held_out.identity() if job.held_out else "taken from the training data",
         earlier_stages=list(stage.names[:-1]) if stage.names else None,
-        frozen_adapter=stage.under and folder_digest(stage.under),
+        frozen_adapter=folder_digest(stage.under) if stage.under else None,
         replay=stage.replay,
         flags=json.loads(json.dumps(flags)),
     )

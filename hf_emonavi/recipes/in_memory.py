@@ -17,7 +17,7 @@ from hf_emonavi.errors import UserError
 
 def as_files(data: Any, flag: str) -> list[str] | None:
     if data is None or isinstance(data, str | os.PathLike):
-        return data and [os.fspath(data)]
+        return [os.fspath(data)] if data else None
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
         return list(map(os.fspath, data))
     cache = Path(datasets.config.HF_DATASETS_CACHE, "emonavi")

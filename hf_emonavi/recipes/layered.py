@@ -106,7 +106,9 @@ def _check_all(plans: list[Plan], first_adapter: Path | None) -> None:
 
 def _check_adapters(plans: list[Plan], jobs: list[Job], first: Path | None) -> None:
     """Build each new adapter on a model without weights, and see that it can be added to the one under it."""
-    last: Callable[[], adapters.Adapter] | None = first and functools.partial(adapters.read, first, jobs[0].skeleton)
+    last: Callable[[], adapters.Adapter] | None = None
+    if first:
+        last = functools.partial(adapters.read, first, jobs[0].skeleton)
     for plan, job in zip(plans, jobs, strict=True):
         if not isinstance(job.options, LoraOptions):
             last = None

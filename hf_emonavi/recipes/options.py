@@ -158,7 +158,7 @@ def _keywords(parser: _Parser, keywords: dict[str, Any]) -> tuple[dict[str, Any]
         key: list(value) if isinstance(value, tuple | set) else getattr(value, "value", value)
         for key, value in keywords.items()
     }
-    path = values.pop("config", None)
+    path: Any = values.pop("config", None)
     return _values(parser, values, {}, "finetune()"), path and Path(path)
 
 

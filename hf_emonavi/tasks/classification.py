@@ -213,7 +213,7 @@ def class_scores(labels: Sequence[str], wanted: Tensor, given: Tensor) -> Findin
     """From truth values by row and class. The macro F1 is over the classes that are wanted or given at least once."""
     right, rows, guesses = ((wanted & given).sum(0), wanted.sum(0), given.sum(0))
     columns = {"precision": right / guesses, "recall": right / rows, "f1": 2 * right / (rows + guesses), "rows": rows}
-    classes = [
+    classes: list[dict[str, Any]] = [
         {"label": label, **{name: values[at].nan_to_num().item() for name, values in columns.items()}}
         for at, label in enumerate(labels)
         if rows[at] + guesses[at]

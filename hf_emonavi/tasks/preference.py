@@ -44,7 +44,7 @@ class Preference(Causal):
         encoder, limit = Encoder(tokenizer, max_length, (), True), f"--max_length {max_length}"
 
         def encode(row: Row) -> dict[str, Any]:
-            sides = [list(encoder.encode(row | {"messages": row[side]})) for side in ("messages", "rejected")]  # type: ignore[arg-type,literal-required]
+            sides = [list(encoder.encode(row | {"messages": row[side]})) for side in ("messages", "rejected")]
             if any(len(side) > 1 for side in sides):
                 raise UserError("the chat template renders this reply as several sequences, and a pair needs one each.")
             (chosen,), (rejected,) = sides
