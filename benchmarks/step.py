@@ -47,7 +47,7 @@ MATRIX = "EmoNavi, with the matrix direction"
 OURS: dict[str, Maker] = {
     "EmoNavi, with Adam's direction": functools.partial(emonavi, direction="adam"),
     "The same with β₁ = 0.9": functools.partial(emonavi, direction="adam", betas=(0.9, 0.999)),
-    'The same with `path="fused"`': functools.partial(emonavi, direction="adam", path="fused"),
+    'With β₁ = 0 and `path="fused"`': functools.partial(emonavi, direction="adam", path="fused"),
     MATRIX: emonavi,
 }
 

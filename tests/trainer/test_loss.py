@@ -119,6 +119,7 @@ def test_the_logged_step_size_is_the_one_the_weights_moved_by(tmp_path, given):
     path = [tiny.weights(tiny.model(dtype=torch.float64))]
     record = tiny.at("on_step_end", lambda *_, model, **__: path.append(tiny.weights(model)))
     net = tiny.model(dtype=torch.float64)
+    net.register_forward_hook(lambda _, __, out: {"loss": out.loss * len(path)})  # the gain answers only a rise
     made = tiny.trained(
         tmp_path, net=net, callbacks=[record], optim_args="betas=(0, 0), eps=1e-16", max_steps=12, **given
     )
