@@ -61,7 +61,7 @@ def assert_matches(wrt, **options):
 @pytest.mark.parametrize("wrt", ["lr", "alpha", "beta1", "beta2", "weight_decay", DIRECTION], ids=lambda w: str(w)[:12])
 def test_by_each_setting(wrt, options, monkeypatch):
     if wrt == "alpha":  # the gain answers only a rising loss
-        monkeypatch.setitem(globals(), "loss_of", lambda w, step, calm=loss_of: calm(w, step) * (1 + 2 * (step >= 10)))
+        monkeypatch.setitem(globals(), "loss_of", lambda w, step, calm=loss_of: calm(w, step) * (1 + 9 * (step >= 16)))
     if wrt == "beta1":  # a central difference needs room on both sides
         options = {**options, "betas": (0.5, 0.999)}
     assert_matches(wrt, **options)
