@@ -82,8 +82,9 @@ class LossTrainer(Trainer):
         return self.accelerator.reduce(count, "sum") if self.args.world_size > 1 else count
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        first = self._fit is None  # A new PEFT wrapper is in training mode, while the model that it wraps is not.
         self._settle(model)
-        if not model.training:
+        if first or not model.training:
             model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
