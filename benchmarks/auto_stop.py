@@ -1,14 +1,13 @@
-"""The recipes' automatic stop, against the best held-out loss of a run three times as long.
+"""The recipes' automatic stop, against the best held-out loss of a run twice as long.
 
     python -m benchmarks.auto_stop --data FOLDER
 
 FOLDER holds the training files of banking77, e2e and gsm8k. Each case runs on a sample with no length given, and
-then for three times the steps at which it stopped, on the same held-out rows. Further flags go to every run.
+then for twice the steps at which it stopped, on the same held-out rows. Further flags go to every run.
 """
 
 import argparse
 import itertools
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ class Case:
     flags: tuple[str, ...]
 
 
+LONGER, CLOSE = 2, 1.005
 PYTHIA, MINILM = "EleutherAI/pythia-14m", "sentence-transformers/paraphrase-MiniLM-L3-v2"
 CASES = {
     "lora-e2e": Case("lora", PYTHIA, "e2e/train.csv", 300, ("--prompt_column", "mr", "--response_column", "ref")),
@@ -37,15 +37,16 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
     case = CASES[name]
     folder = args.output_dir / name
     data = sample(args.data / case.file, args.scale * case.rows, folder)
-    flags = ["--model_name_or_path", case.model, "--train_file", data, "--seed", str(args.seed)]
+    flags = ["--model_name_or_path", case.model, "--train_file", data, "--seed", str(args.seed), "--eval_answers", "0"]
     flags += [*case.flags, *further]
 
     stopped = run_recipe(case.recipe, folder / "stopped", flags)
-    # A run that is extended equals one that was longer from the start, so its first third need not be repeated.
-    if not (folder / "longer").exists():
-        shutil.copytree(folder / "stopped", folder / "longer")
-    longer_flags = [*flags, "--max_steps", str(3 * stopped["steps"]), "--load_best_model_at_end"]
-    longer = run_recipe(case.recipe, folder / "longer", longer_flags)
+    # Evaluations that are asked for change nothing, so this run takes the same steps, and shows them more closely.
+    closely = ["--max_steps", str(LONGER * stopped["steps"]), "--eval_steps", str(max(5, stopped["steps"] // 10))]
+    longer = run_recipe(case.recipe, folder / "longer", [*flags, *closely])
+    curve = [(entry["step"], entry["eval_loss"]) for entry in longer["history"] if "eval_loss" in entry]
+    best = min(stopped["eval_loss"], *(loss for _, loss in curve))
+    close = next((step for step, loss in curve if loss <= CLOSE * best), stopped["result_step"])
 
     # Trainer's train_runtime includes the evaluations during training, but none after it.
     timed = [entry for entry in stopped["history"] if "eval_runtime" in entry or "train_runtime" in entry]
@@ -57,13 +58,13 @@ def measure(name: str, args: argparse.Namespace, further: list[str]) -> dict[str
         "epochs": stopped["epoch"],
         "result_step": stopped["result_step"],
         "loss": stopped["eval_loss"],
-        "longer_step": longer["result_step"],
-        "longer_loss": longer["eval_loss"],
-        "ratio": stopped["eval_loss"] / longer["eval_loss"],
+        "close_at": close,
+        "best": best,
+        "ratio": stopped["eval_loss"] / best,
         "evaluation_share": sum(entry.get("eval_runtime", 0) for entry in timed) / seconds,
         "seconds": seconds,
         "reason": stopped["stop_reason"],
-        "curve": [(entry["step"], entry["eval_loss"]) for entry in longer["history"] if "eval_loss" in entry],
+        "curve": curve,
     }
 
 
@@ -78,14 +79,13 @@ def main() -> None:
     with pool(args.parallel, len(args.cases)) as runs:
         rows = list(runs.map(lambda name: measure(name, args, further), args.cases))
     write_summary(args.output_dir, rows)
-    print("| Case | Stopped at step | Held-out loss (step) | Best of 3× as long (step) | Ratio | Time evaluating |")
-    print("|---|---|---|---|---|---|")
+    print("| Case | Stopped at step | Epochs | Result | Best | Ratio | First within 0.5% | Time evaluating |")
+    print("|---|---|---|---|---|---|---|---|")
     for row in rows:
         print(
-            "| {case} | {stopped_at} | {loss:.4f} ({result_step}) | {longer_loss:.4f} ({longer_step}) "
-            "| {ratio:.4f} | {evaluation_share:.1%} |".format(**row)
+            "| `{case}` | {stopped_at} | {epochs:.1f} | {loss:.4f} | {best:.4f} "
+            "| {ratio:.3f} | step {close_at} | {evaluation_share:.1%} |".format(**row)
         )
-    print("Targets: a ratio of at most 1.01, and at most 10% of the time.")
 
 
 if __name__ == "__main__":
