@@ -1,1 +1,1 @@
-"""One untuned EmoNAVI run against a swept AdamW and the tuning-free optimizers. See docs/quality.md."""
+"""One untuned EmoNAVI run against a swept AdamW. See docs/quality.md."""

@@ -25,13 +25,13 @@ def best(result: Result) -> float:
     return min(result.validation.values(), default=float("inf"))
 
 
-def _swept(case: Case, results: Results) -> list[Job]:
+def swept(case: Case, results: Results) -> list[Job]:
     return [job for job in results if job == Job(case.name, "adamw", job.rate, job.head_rate)]
 
 
 def _leader(case: Case, results: Results, pick: Pick) -> Job:
     first = Job(case.name, "adamw", case.first_rate, None if case.is_language_model else FIRST_HEAD_RATE)
-    return min(_swept(case, results), key=lambda job: pick(results[job]), default=first)
+    return min(swept(case, results), key=lambda job: pick(results[job]), default=first)
 
 
 def _untried(case: Case, results: Results, pick: Pick) -> list[Job]:
@@ -57,7 +57,10 @@ def _wanted(case: Case, results: Results) -> Iterator[tuple[str, Job]]:
     winners = [job for pick in (last, best) if (job := winner(case, results, pick))]
     yield from (("seeds", replace(job, seed=seed)) for seed in SEEDS[1:] for job in (*ours, *winners))
     if adamw := winner(case, results, last):
-        yield from (("momentum", replace(adamw, beta1=beta1)) for beta1 in (0.5, 0.0) if case.is_language_model)
+        if case.is_language_model:
+            yield "momentum", (less := replace(adamw, beta1=0.5))
+            if less in results and last(results[less]) < last(results[adamw]):
+                yield "momentum", replace(adamw, beta1=0.0)
         if case.bursts:
             yield "bursts", Job(case.name, "alpha=0")
             yield from (("bursts", replace(job, bursts=True)) for job in (adamw, ours[0], Job(case.name, "alpha=0")))

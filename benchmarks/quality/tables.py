@@ -102,18 +102,21 @@ def steps(cases: Sequence[Case], results: Results) -> str:
     return markdown(["Case", "Times fewer steps"], rows + _summary([found], [0], min))
 
 
-def momentum(cases: Sequence[Case], results: Results) -> str:
-    rows, ratios = [], []
+def stronger(cases: Sequence[Case], results: Results) -> str:
+    """The flag on the first seed, against AdamW with its rate picked by the test rows, and with β₁ swept."""
+    rows, columns = [], ([], [])
     for case in (case for case in cases if case.is_language_model):
         adamw, ours = plan.winner(case, results, plan.last), results.get(Job(case.name, "flag"))
-        tried = [job for job in results if adamw and replace(job, beta1=None) == adamw]
-        if ours and len(tried) > 1:
-            job = min(tried, key=lambda job: plan.last(results[job]))
-            ratios.append(ours.last.loss / results[job].last.loss)
-            betas = ", ".join(str(0.9 if other.beta1 is None else other.beta1) for other in tried)
-            best = 0.9 if job.beta1 is None else job.beta1
-            rows.append([f"`{case.name}`", betas, best, *map(_text, (results[job].last.loss, ratios[-1]))])
-    return markdown(["Case", "β₁ tried", "Best", "AdamW", "Flag over AdamW"], rows + _summary([ratios], [3]))
+        swept = [results[job] for job in plan.swept(case, results)]
+        betas = [result for job, result in results.items() if replace(job, beta1=None) == adamw]
+        rivals = (
+            min(swept, key=lambda result: result.last.loss, default=None),
+            min(betas, key=plan.last) if len(betas) > 1 else None,
+        )
+        for column, rival in zip(columns, rivals, strict=True):
+            column.append(ours and rival and ours.last.loss / rival.last.loss)
+        rows.append([f"`{case.name}`", *(_text(column[-1]) for column in columns)])
+    return markdown(["Case", "Rate picked by the test rows", "β₁ swept"], rows + _summary(list(columns), (0, 0)))
 
 
 def forgetting(cases: Sequence[Case], results: Results) -> str:
@@ -155,7 +158,7 @@ TABLES = {
     "language models": language_models,
     "steps": steps,
     "others": others,
-    "momentum": momentum,
+    "stronger": stronger,
     "forgetting": forgetting,
     "bursts": bursts,
     "cases": described,
