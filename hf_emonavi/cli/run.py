@@ -24,5 +24,5 @@ def main(argv: Sequence[str]) -> int:
         command = [program, *argv[1:]]
     else:
         raise UserError(f"{argv[0]}: no such script or command.")
-    path = [str(Path(__file__).parent / "_startup"), os.environ.get("PYTHONPATH", "")]
+    path = [str(Path(__file__).parents[1] / "_startup"), os.environ.get("PYTHONPATH", "")]
     os.execve(command[0], command, os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))})
