@@ -90,7 +90,8 @@ def plan_schedule(
     evaluates = given.get("eval_strategy") != "no"
     keep_best = evaluates and given.get("load_best_model_at_end", open_ended or auto_stop)
     watched, asked = corpus.held_out, given.keys() & {"eval_strategy", "eval_steps"}
-    guidance = _guidance(args, corpus, batch_rows, guided_by, alone=not asked) if evaluates else None
+    alone = not (asked or given.get("eval_on_start"))
+    guidance = _guidance(args, corpus, batch_rows, guided_by, alone) if evaluates else None
     if guidance and guidance.alone:
         watched, args.eval_steps = guidance.rows, None
     elif given.get("eval_strategy") == "epoch":
@@ -134,6 +135,8 @@ def _guidance(
     """The sample does not depend on the number of steps, so that an extended run equals a longer one."""
     options = resolve(args).options if is_emonavi(args.optim) else None
     if options is None or options.lr is not None or not (options.brake and options.average):
+        return None
+    if corpus.labels:  # A few rows hold no rare class, and would prefer the model that never finds it.
         return None
     by_epochs = len(corpus.train) // TRAINED_PER_GUIDING_ROW if args.max_steps < 0 else 0
     rows = _some(corpus.held_out, size or max(guide.rows_to_watch(batch_rows), by_epochs))

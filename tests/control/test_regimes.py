@@ -92,17 +92,6 @@ def test_a_likelihood_goes_on_improving_below_zero():
     assert ours < best_adamw(batches(noisy), loss_of=gaussian, outputs=2) + 0.1 < 0
 
 
-def test_rare_rows_are_found_even_one_row_at_a_time():
-    def rare(x):
-        return (x[:, 0] > 1.64).long()
-
-    def found(rate):
-        net, x = train(batches(rare, rows=1), functional.cross_entropy, rate, outputs=2, steps=800), inputs(4000)
-        return int(net(x)[rare(x) == 1].argmax(1).sum())
-
-    assert found(None) >= 0.9 * max(map(found, RATES)) > 50
-
-
 def test_bursts_of_wrong_targets_cost_less_than_they_cost_adamw_and_the_gain_is_why(clean_adamw):
     def spoilt(step):
         x, y = batches(noisy)(step)

@@ -32,3 +32,9 @@ def test_a_run_of_fixed_length_goes_back_after_a_rise_and_resumes_exactly(recipe
 def test_it_is_off_without_the_brake_evaluations_or_the_automatic_rate(recipes, off):
     recipes("full", max_steps=1, **off)
     assert "guide the rate" not in recipes.messages
+
+
+def test_a_classifier_is_not_guided(recipes, tmp_path):
+    rows = [{"text": row["prompt"], "label": "ab"[at % 2]} for at, row in enumerate(tiny.counting(24))]
+    recipes("full", train_file=tiny.write_rows(tmp_path / "labels.jsonl", rows), max_steps=1)
+    assert "guide the rate" not in recipes.messages
