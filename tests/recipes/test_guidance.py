@@ -8,10 +8,11 @@ from tests.recipes.test_training import history
 
 
 @pytest.fixture
-def memorises(noise, tmp_path):
+def memorises(tmp_path):
     """Random replies, so that whatever is learnt beyond their letters is of no use on other rows."""
     held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.noise(8, seed=1))
-    return {"train_file": noise, "eval_file": held_out, "per_device_train_batch_size": 4, "max_steps": 100}
+    few = tiny.write_rows(tmp_path / "few.jsonl", tiny.noise(8))
+    return {"train_file": few, "eval_file": held_out, "per_device_train_batch_size": 4, "max_steps": 100}
 
 
 def test_a_run_of_fixed_length_goes_back_after_a_rise_and_resumes_exactly(recipes, memorises):

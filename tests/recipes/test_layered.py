@@ -85,7 +85,7 @@ def test_each_stage_starts_from_the_last_and_loads_by_itself(recipes, tasks):
 
 def test_tensors_keep_their_moments_and_the_controller_starts_afresh(recipes, tasks):
     stages = [{"name": "a", **tasks["a"]}, {"name": "b", "max_steps": 1, **tasks["b"]}]
-    run = recipes(**flags(recipes, stages, method="full", logging_steps=1))
+    run = recipes(**flags(recipes, stages, method="full", logging_steps=1, adam_beta1=0.9))
     before, after = (torch.load(run / name / moments.FILE)["tensors"] for name in "ab")
     for name, state in before.items():
         gradient = (after[name]["exp_avg"] - 0.9 * state["exp_avg"]) / 0.1
