@@ -1,4 +1,4 @@
-"""Chats and texts, learned by a causal language model. `chat.py` turns them into tokens."""
+"""Chats and texts, learned by a causal language model. `chat.py` settles their template."""
 
 import itertools
 import logging
@@ -13,12 +13,12 @@ from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 
 from hf_emonavi.data.chat import ChatFormat
-from hf_emonavi.data.corpus import Corpus
+from hf_emonavi.data.corpus import Corpus, build_corpus
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.sources import Source
 from hf_emonavi.data.tokens import IGNORED, Encoder, take, tokenize
 from hf_emonavi.errors import UserError
-from hf_emonavi.tasks.chat import chat_corpus, settle_template
+from hf_emonavi.tasks.chat import settle_template
 from hf_emonavi.tasks.generation import Exchange, complete, decoded, judge_replies, spread
 from hf_emonavi.tasks.task import Answer, Decoding, Example, Findings, Prompt, Task, inputs_of, padded
 
@@ -54,8 +54,19 @@ class Causal(Task):
         logger.info("%s: %s.", source.name, examples.summary)
         return examples.dataset
 
-    def corpus(self, *args: Any, **kwargs: Any) -> Corpus:
-        return chat_corpus(*args, **kwargs)
+    def corpus(
+        self,
+        options: DataOptions,
+        train: Source,
+        held_out: Source | None,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        chat: bool,
+    ) -> Corpus:
+        """Give the tokenizer the template that is saved with the result, and encode."""
+        settle_template(options, train, tokenizer, chat or (held_out is not None and held_out.kind() == "chat"))
+        shard = options.shard_of()
+        return build_corpus(train, held_out, tokenizer, max_length, shard=shard, last_turn_only=options.last_turn_only)
 
     def check(self, config: Any, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
         # An encoder such as BERT loads as a causal model too, and would then see the tokens it is to predict.
