@@ -1,9 +1,9 @@
-"""One short real run of each task and recipe, for the table in docs/tasks.md and the cards in model_cards/.
+"""One short real run of each task and recipe, for the table in docs/guides/tasks.md and the cards in model_cards/.
 
     python -m benchmarks.real_runs --data FOLDER [--cards model_cards] [NAME ...]
 
-FOLDER holds oasst/, banking77/, e2e/ and gsm8k/, as docs/quality.md describes. The rows for pairs, several labels and
-regression are derived from those sets by the code below.
+FOLDER holds oasst/, banking77/, e2e/ and gsm8k/, as docs/results/quality.md describes. The rows for pairs, several
+labels and regression are derived from those sets by the code below.
 """
 
 import argparse

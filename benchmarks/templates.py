@@ -2,8 +2,8 @@
 
     python -m benchmarks.templates
 
-This prints the table of docs/templates.md. It needs no model: each template gets a byte-level tokenizer that knows the
-markers which the template names.
+This prints the table of docs/reference/templates.md. It needs no model: each template gets a byte-level tokenizer that
+knows the markers which the template names.
 """
 
 import importlib.util

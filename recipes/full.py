@@ -1,6 +1,6 @@
 """Fine-tune all weights: `accelerate launch recipes/full.py --model_name_or_path MODEL --train_file FILE`.
 
-The same program as `emonavi full`. See recipes/full.yaml and docs/recipes.md.
+The same program as `emonavi full`. See recipes/full.yaml and docs/reference/recipes.md.
 """
 
 import sys

@@ -1,5 +1,5 @@
 # All the weights of a model. It finds its own rate and stops by itself.
-# Prepare a file of chats, prompts and responses, texts, or labelled texts (docs/data.md), then:
+# Prepare a file of chats, prompts and responses, texts, or labelled texts (docs/reference/data.md), then:
 #
 #   accelerate launch recipes/full.py --config recipes/full.yaml --model_name_or_path MODEL --train_file FILE
 #

@@ -1,6 +1,6 @@
 """Fine-tune in stages: `accelerate launch recipes/layered.py --config recipes/layered.yaml`.
 
-The same program as `emonavi layered`. See recipes/layered.yaml and docs/layered.md.
+The same program as `emonavi layered`. See recipes/layered.yaml and docs/guides/layered.md.
 """
 
 import sys

@@ -1,5 +1,5 @@
 # Training in stages, each on the result of the last. Every stage's folder loads by itself.
-# Prepare one data file per stage (docs/data.md), put their names below, then:
+# Prepare one data file per stage (docs/reference/data.md), put their names below, then:
 #
 #   accelerate launch recipes/layered.py --config recipes/layered.yaml --model_name_or_path MODEL
 #

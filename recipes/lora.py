@@ -1,6 +1,6 @@
 """Fine-tune with a LoRA adapter: `accelerate launch recipes/lora.py --model_name_or_path MODEL --train_file FILE`.
 
-The same program as `emonavi lora`. See recipes/lora.yaml and docs/recipes.md.
+The same program as `emonavi lora`. See recipes/lora.yaml and docs/reference/recipes.md.
 """
 
 import sys

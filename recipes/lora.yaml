@@ -1,5 +1,5 @@
 # A LoRA adapter on every linear layer of a model. It finds its own rate and stops by itself.
-# Prepare a file of chats, prompts and responses, texts, or labelled texts (docs/data.md), then:
+# Prepare a file of chats, prompts and responses, texts, or labelled texts (docs/reference/data.md), then:
 #
 #   accelerate launch recipes/lora.py --config recipes/lora.yaml --model_name_or_path MODEL --train_file FILE
 #

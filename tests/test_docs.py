@@ -15,7 +15,7 @@ from tests.data.conftest import private_datasets_cache  # noqa: F401
 from tests.recipes import tiny as recipe_parts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -45,7 +45,7 @@ def test_the_readmes_commands(tmp_path, capsys):
     for line in blocks("README.md", "bash")[1].splitlines():
         program, *words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
         assert (program, cli.main(words)) == ("emonavi", 0), capsys.readouterr().err
-    assert run("docs/lora.md")["model"].peft_config["default"].r == 16
+    assert run("docs/guides/lora.md")["model"].peft_config["default"].r == 16
 
 
 def test_the_readmes_make_targets_exist():
@@ -56,15 +56,15 @@ def test_the_readmes_make_targets_exist():
 
 def test_the_plain_loop():
     torch.manual_seed(0)
-    run("docs/optimizer.md")
+    run("docs/reference/optimizer.md")
     torch.testing.assert_close(torch.load("model.pt")["weight"], torch.ones(1, 8), rtol=0, atol=0.05)
 
 
 def test_the_tangent():
-    assert (run("docs/tangents.md")["result"].tangent["w"] > 0).all()
+    assert (run("docs/reference/tangents.md")["result"].tangent["w"] > 0).all()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
@@ -77,9 +77,11 @@ def test_links(page):
 def test_the_guides_from_python_to_a_folded_model(tmp_path, capsys, monkeypatch):
     model = recipe_parts.save_model(tmp_path / "model", chat_template=recipe_parts.CHAT_TEMPLATE)
     recipe_parts.write_rows(tmp_path / "rows.jsonl", recipe_parts.counting(4))
-    (code,) = blocks("docs/python.md", "python")
+    (code,) = blocks("docs/guides/python.md", "python")
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)).replace("runs/sums", "runs/lora"), {})
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-    for line in "".join([*blocks("docs/evaluating.md", "bash"), *blocks("docs/serving.md", "bash")]).splitlines():
+    for line in "".join(
+        [*blocks("docs/guides/evaluating.md", "bash"), *blocks("docs/guides/serving.md", "bash")]
+    ).splitlines():
         assert cli.main(shlex.split(line)[1:]) == 0, capsys.readouterr().err
     assert (tmp_path / "whole/model.safetensors").is_file()

@@ -1,1 +1,1 @@
-"""One untuned EmoNAVI run against a swept AdamW. See docs/quality.md."""
+"""One untuned EmoNAVI run against a swept AdamW. See docs/results/quality.md."""

@@ -19,10 +19,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--cases", nargs="+", help="only these")
     parser.add_argument("--stages", nargs="*", choices=plan.STAGES, default=plan.STAGES, help="none trains nothing")
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="laid out as docs/quality.md says")
+    parser.add_argument(
+        "--data", type=Path, default=Path("../shared/data"), help="laid out as docs/results/quality.md says"
+    )
     parser.add_argument("--models", type=Path, help="a folder of local copies of the models, in place of the Hub")
     parser.add_argument("--results", type=Path, default=HERE / "results", help="give a new folder to measure afresh")
-    parser.add_argument("--page", type=Path, help="a Markdown page to put the tables in, such as docs/quality.md")
+    parser.add_argument(
+        "--page", type=Path, help="a Markdown page to put the tables in, such as docs/results/quality.md"
+    )
     args = parser.parse_args(arguments)
 
     cases, path = SUITES[args.suite], args.results / f"{args.suite}.jsonl"

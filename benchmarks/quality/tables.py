@@ -1,4 +1,4 @@
-"""The tables of docs/quality.md, in Markdown. A run that is not among the results shows as a dash."""
+"""The tables of docs/results/quality.md, in Markdown. A run that is not among the results shows as a dash."""
 
 from __future__ import annotations
 

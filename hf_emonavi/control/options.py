@@ -14,7 +14,7 @@ from hf_emonavi.control.members import MEMBERS
 
 @dataclass(frozen=True)
 class Options:
-    """The defaults. `docs/optimizer.md` says what each option does."""
+    """The defaults. `docs/reference/optimizer.md` says what each option does."""
 
     member: str = "navi"  # set by the class, and so not an option
     lr: float | None = None

@@ -1,4 +1,4 @@
-"""The automatic rate, and the weight of each step in the running average. docs/rule.md gives the reasons."""
+"""The automatic rate, and the weight of each step in the running average. docs/reference/rule.md gives the reasons."""
 
 from __future__ import annotations
 

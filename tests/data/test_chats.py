@@ -64,7 +64,9 @@ def test_every_shipped_template_trains_each_reply_after_its_own_prompt_or_refuse
                     stock = encoding.tokenizer.apply_chat_template
                     assert prompt == stock(messages[:at], tokenize=False, add_generation_prompt=True), (name, kind)
     assert all(result[:2] == ("yes", "yes") for result in results.values())
-    assert templates.table(results) in (Path(__file__).parents[2] / "docs/templates.md").read_text(encoding="utf-8")
+    assert templates.table(results) in (Path(__file__).parents[2] / "docs/reference/templates.md").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking", None])

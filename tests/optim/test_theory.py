@@ -1,4 +1,4 @@
-"""The paper's lemmas and theorems on the real optimizer. docs/theory.md says what each test shows."""
+"""The paper's lemmas and theorems on the real optimizer. docs/reference/theory.md says what each test shows."""
 
 import math
 

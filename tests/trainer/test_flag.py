@@ -237,7 +237,9 @@ def test_a_rate_counts_if_it_is_assigned_later_but_not_if_a_parser_or_set_optimi
 
 def test_the_docs_list_every_wrapped_method():
     table = (
-        (Path(__file__).parents[2] / "docs" / "trainer.md").read_text(encoding="utf-8").partition("| When | Method")[2]
+        (Path(__file__).parents[2] / "docs/guides/trainer.md")
+        .read_text(encoding="utf-8")
+        .partition("| When | Method")[2]
     )
     listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(.+?)`", row.split("|")[2])]
     assert sorted(listed) == sorted([*PATCHES, "TrainingArguments.__post_init__"])
