@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in one command that uses no network, no pip and no `datasets`.
 
     python -m benchmarks.gpu --results FILE      the tests, the step on 1B and 8B shapes, and a random 1B model
-    python -m benchmarks.gpu --docs FILE         writes those results into docs/reference/step.md
+    python -m benchmarks.gpu --docs FILE         writes those results into docs/results/step.md
 
 Each stage is a process with a time limit, and the file is written after each, so one failure loses nothing else.
 With EMONAVI_SIMULATE=1 it rehearses on the simulated device, with a tiny model.
@@ -165,7 +165,7 @@ def main() -> None:
         print("\nRESULT", json.dumps(stage(args.stage)))
         return
     if args.docs:
-        write_docs(json.loads(args.docs.read_bytes()), ROOT / "docs/reference/step.md")
+        write_docs(json.loads(args.docs.read_bytes()), ROOT / "docs/results/step.md")
         return
     if not (SIMULATED or torch.cuda.is_available()):
         raise SystemExit("There is no CUDA device. EMONAVI_SIMULATE=1 rehearses without one.")

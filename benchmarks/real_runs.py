@@ -1,4 +1,4 @@
-"""One short real run of each task and recipe, for the table in docs/guides/tasks.md and the cards in model_cards/.
+"""One short real run of each task and recipe, for the table in docs/results/runs.md and the cards in model_cards/.
 
     python -m benchmarks.real_runs --data FOLDER [--cards model_cards] [NAME ...]
 

@@ -16,7 +16,7 @@ RESULTS = {
 
 
 def test_results_replace_only_their_own_part_of_the_page(tmp_path):
-    page, text = tmp_path / "speed.md", (gpu.ROOT / "docs/reference/step.md").read_text(encoding="utf-8")
+    page, text = tmp_path / "speed.md", (gpu.ROOT / "docs/results/step.md").read_text(encoding="utf-8")
     page.write_text(text, encoding="utf-8")
     for _ in range(2):
         gpu.write_docs(RESULTS, page)
