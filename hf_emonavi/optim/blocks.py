@@ -62,31 +62,31 @@ class Block:
 
     def table(self, *columns: list[Tensor]) -> list[int]:
         """For a kernel: the sizes, then the addresses of the gradients and of each column, 0 for an empty one."""
-        table = [*map(Tensor.numel, self.grads), *map(Tensor.data_ptr, self.grads)]
-        sizes = list(map(_BYTES, self.grads)) if columns else []
+        sizes, width = list(map(_BYTES, self.grads)), self.grads[0].itemsize
+        table = [*(size // width for size in sizes), *map(Tensor.data_ptr, self.grads)]
         for column in columns:
             if column and list(map(_BYTES, column)) != sizes:
                 raise ValueError("A parameter no longer has the size of its gradient and optimizer state.")
             table += map(Tensor.data_ptr, column) if column else [0] * len(sizes)
         return table
 
-    def kernel_columns(self) -> list[list[Tensor]]:
+    def kernel_columns(self, prefix: str) -> list[list[Tensor]]:
         """For a kernel's update: the weights, both moments and the average. A given direction is a first moment."""
-        moments = [self.directions, []] if self.directions else [self.column("exp_avg"), self.column("exp_avg_sq")]
-        return [self.weights, *moments, self.column("average")]
+        moments = (self.column(prefix + key) for key in ("exp_avg", "exp_avg_sq"))
+        return [self.weights, *((self.directions, []) if self.directions else moments), self.column("average")]
 
 
 def gather(part: Part, states: dict[Tensor, State], options: Options) -> list[Block]:
     """The part's parameters that have a gradient. This runs for every tensor on every step, so it is kept lean."""
     blocks: dict[tuple[Any, ...], Block] = {}
     plain, keys = options.member == "navi", buffers(part.group, bool(part.rank_axes), options)
-    needed, sampled = {"step", *keys}, keys[0] if keys else "row"
+    needed = {"step", *keys}
     for row, param in enumerate(part.params):
         grad, sharded = param.grad, type(param) is DTensor
         if grad is None and not (sharded and param.requires_grad):  # a sharded checkpoint needs state for all
             continue
         state, dtype, device = states[param], param.dtype, param.device
-        sample = state.get(sampled, param)
+        sample = state.get(keys[0], param) if keys else next(filter(torch.is_tensor, state.values()), param)
         if (
             not state.keys() >= needed
             or sample.dtype is not dtype
@@ -101,7 +101,16 @@ def gather(part: Part, states: dict[Tensor, State], options: Options) -> list[Bl
         weight, grad, shards = (local(param), local(grad), shard_count(param)) if sharded else (param, grad, 1)
         dense, matrix = weight.is_contiguous() and grad.is_contiguous(), not plain and weight.ndim > 1
         age = state["step"] if plain else (state["step"], state.get("fact_step"), state.get("factor_step"))
-        key = (age, len(state), device, dtype, grad.dtype, dense, matrix, shards, sharded)
+        key = (
+            age,
+            len(state),
+            device,
+            dtype,
+            grad.dtype,
+            dense,
+            matrix,
+            sharded and (param.device_mesh, param.placements),
+        )
         block = blocks.get(key) or blocks.setdefault(key, Block(part, dense, matrix, shards))
         block.add(param, state, weight, grad)
     return list(blocks.values())

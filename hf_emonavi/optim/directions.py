@@ -1,4 +1,4 @@
-"""The update as plain formulas, with nothing changed in place. `matrix.py` has the matrix direction.
+"""The update as plain formulas, which change nothing that they are given. `matrix.py` has the matrix direction.
 
 They take stacks of like tensors, as tensors × rows × columns, by name: "weight", "grad" and the buffers. A large tensor
 may come some rows at a time, so what a direction needs of all its rows is added up first, by `totals`.
@@ -26,6 +26,11 @@ def toward(old: Tensor, new: Tensor, share: float) -> Tensor:
     return old.lerp(new, share.to(old) if isinstance(share, Tensor) else share)
 
 
+def _times(x: Tensor, factor: float) -> Tensor:
+    """A scalar may be a tensor with a tangent. A plain 1 is spared its pass."""
+    return x * factor if isinstance(factor, Tensor) or factor != 1 else x
+
+
 def _adam(g: Tensor, held: Stacks, move: Move) -> tuple[Tensor, Stacks]:
     (beta1, beta2), prefix = move.plan.betas, move.plan.prefix
     first, second, peak = (prefix + key for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
@@ -34,15 +39,15 @@ def _adam(g: Tensor, held: Stacks, move: Move) -> tuple[Tensor, Stacks]:
         new[first] = toward(held[first], g, 1 - beta1)
     if peak in held:
         new[peak] = torch.maximum(held[peak], new[second])
-    size = _root(new.get(peak, new[second]) / move.correction(beta2)) + move.eps
-    return new.get(first, g) / move.correction(beta1) / size, new
+    size = _root(_times(new.get(peak, new[second]), 1 / move.correction(beta2))) + move.eps
+    return _times(new.get(first, g), 1 / move.correction(beta1)) / size, new
 
 
 def _factor(g: Tensor, held: Stacks, columns: Tensor, move: Move) -> tuple[Tensor, Stacks]:
     beta = move.plan.betas[0]
     r, c = (g * g).mean(2, keepdim=True) + move.eps, columns + move.eps
     row, column = toward(held["row"], r.sqrt(), 1 - beta), toward(held["column"], c.sqrt(), 1 - beta)
-    u = g / (row.sqrt() / move.correction(beta) * column.sqrt() + move.eps)
+    u = g / (row.sqrt() / move.correction(beta) * column.sqrt()).add_(move.eps)
     if move.plan.filter:
         u = u * (r > move.threshold) * (c > move.threshold)
     return u, {"row": row, "column": column}
@@ -51,7 +56,7 @@ def _factor(g: Tensor, held: Stacks, columns: Tensor, move: Move) -> tuple[Tenso
 def _of_blend(g: Tensor, b: Tensor, total: Tensor | None, move: Move) -> Tensor:
     if total is None:  # the sign; the cautious one only where the gradient agrees
         sign = b.sign()
-        return sign * (sign * g.sign()).relu() if move.plan.direction == "cautious" else sign
+        return sign * (sign * g).gt_(0) if move.plan.direction == "cautious" else sign
     if move.options.unit_soft:
         return b / (total + move.eps + b.abs())
     return b / (1 + b.abs()) * (_root(total) + move.eps)
@@ -61,7 +66,7 @@ def totals(held: Stacks, rows: int, move: Move) -> Stacks:
     """These rows' part of the means and sums over a whole tensor, which has `rows` of them."""
     plan, found = move.plan, {}
     if plan.factor:
-        found["columns"] = (held["grad"] / move.divisor).square().sum(1, keepdim=True) / rows
+        found["columns"] = (held["grad"] * held["grad"]).sum(1, keepdim=True) / (rows * move.divisor**2)
     if plan.blend and plan.direction == "soft":
         g = held["grad"] / move.divisor
         if move.options.unit_soft:
@@ -75,7 +80,7 @@ def totals(held: Stacks, rows: int, move: Move) -> Stacks:
 def update(held: Stacks, whole: Stacks, move: Move) -> Stacks:
     """The stacks that change. `whole` is the sum of the `totals`."""
     new: Stacks = {}
-    plan, w, g = move.plan, held["weight"], held["grad"] / move.divisor
+    plan, w, g = move.plan, held["weight"], _times(held["grad"], 1 / move.divisor)
     if plan.direction == "matrix":
         u = held["direction"]
     if plan.direction == "adam":
@@ -87,11 +92,13 @@ def update(held: Stacks, whole: Stacks, move: Move) -> Stacks:
         if plan.direction != "factor":
             u = _of_blend(g, toward(held["momentum"], g, 1 - plan.blend[0]), whole.get("soft"), move)
     if plan.filter and not plan.factor:
-        u = u * (g.abs() >= move.threshold if plan.filter == "gradient" else g * g > move.threshold)
-    new["weight"] = w * move.keep - u * (move.rate * move.gain)
+        # In place, the mask keeps its type. A product with booleans takes ten times as long on a CPU.
+        u = u * (g.abs().ge_(move.threshold) if plan.filter == "gradient" else (g * g).gt_(move.threshold))
+    w, length = _times(w, move.keep), move.rate * move.gain
+    new["weight"] = w - u * length if isinstance(length, Tensor) else w.sub(u, alpha=length)
     if "average" in held:
         new["average"] = toward(held["average"], new["weight"], move.average_weight)
-    return new
+    return new if move.taken is None else {key: value.where(move.taken, held[key]) for key, value in new.items()}
 
 
 def slope(held: Stacks) -> Tensor:

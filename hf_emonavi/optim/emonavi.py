@@ -21,6 +21,7 @@ from hf_emonavi.optim import backends, blocks, groups, state, stored
 from hf_emonavi.optim.backends import gpu
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.groups import Part
+from hf_emonavi.optim.move import plan_for
 from hf_emonavi.optim.sharding.dtensor import local, shard_count
 from hf_emonavi.optim.sharding.engine import Engine, world_size
 from hf_emonavi.optim.step import Step
@@ -138,7 +139,7 @@ class EmoNavi(torch.optim.Optimizer):
             raise ValueError(f"observe() takes one loss, not a tensor of shape {tuple(loss.shape)}.")
         if not (gathered := self.gather()):
             raise RuntimeError(f"No parameter has a gradient yet. {_HOW}")
-        self.observed, self._marks = self.measure(loss, gathered), self._gradient_marks()
+        self._marks, self.observed = self._gradient_marks(), self.measure(loss, gathered)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, with the loss given to `observe` or returned by `closure`. A bad step changes nothing."""
@@ -205,7 +206,7 @@ class EmoNavi(torch.optim.Optimizer):
             raise RuntimeError("This gradient was taken at the averaged weights. Train outside optimizer.averaged().")
         options = self.options
         if not self._agreed and options.synchronize and world_size() > 1 and options.path in ("auto", gpu.PATH):
-            gpu.agree({block.grads[0].device for block in gathered} if options.is_adam else ())
+            gpu.agree({block.grads[0].device for block in gathered})
         self._agreed = True
         return Step(loss, gathered, self.engine.all_groups or self.param_groups, options)
 
@@ -248,9 +249,9 @@ class EmoNavi(torch.optim.Optimizer):
     @torch.no_grad()
     def paths(self) -> list[str]:
         """The names of the paths that will update these parameters, if gradients have their parameters' dtypes."""
-        weights = map(local, self.engine.pieces or self._params())
-        found = (Block(Part({}, []), weight.is_contiguous(), weights=[weight], grads=[weight]) for weight in weights)
-        return sorted({backends.choose(block, self.options).PATH for block in found})
+        part, weights = Part(self.defaults, []), map(local, self.engine.pieces or self._params())
+        found = (Block(part, w.is_contiguous(), w.ndim > 1, weights=[w], grads=[w]) for w in weights)
+        return sorted({backends.choose(block, self.options, plan_for(block, 0, self.options)).PATH for block in found})
 
     def uses_matrix_direction(self) -> bool:
         return any(part.rank_axes for part in self._parts())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -21,6 +23,11 @@ def base_rate(group: Group, control: Control, options: Options, scale: float = 1
     return group["lr"] * controller.automatic_rate(control, rate_group(group, options), options, scale)
 
 
+def plan_for(block: Block, emotion: float, options: Options) -> Plan:
+    plan = MEMBERS[options.member].plan(Situation(emotion, block.matrix, block.part.group["betas"], options.lynx_betas))
+    return Plan("matrix", plan.betas) if block.part.rank_axes else plan
+
+
 @dataclass(frozen=True)
 class Move:
     plan: Plan
@@ -30,7 +37,7 @@ class Move:
     eps: float
     keep: float  # 1 − η₀λ
     threshold: float  # τ³: the filter compares cube roots with τ
-    # Of the gradient, to unscale and clip it. If the host has not waited for it, it is infinite to veto the step.
+    # Of the gradient, to unscale and clip it. If the host has not waited for it, one not finite vetoes the step.
     divisor: float | Tensor
     average_weight: float
     step: int  # for the rounding of 16-bit tensors
@@ -42,8 +49,7 @@ class Move:
     def of(cls, block: Block, control: Control, divisor: float | Tensor, options: Options) -> Move:
         """For the step that `control` was decided for."""
         emotion, group, state = abs(control.sigma), block.part.group, block.states[0]
-        plan = MEMBERS[options.member].plan(Situation(emotion, block.matrix, group["betas"], options.lynx_betas))
-        plan = Plan("matrix", plan.betas) if block.part.rank_axes else plan
+        plan = plan_for(block, emotion, options)
         adam, first = plan.direction == "adam", plan.prefix + "exp_avg"
         used = {first: adam and (plan.betas[0] > 0 or first in state), first + "_sq": adam}
         used |= {f"{plan.prefix}max_exp_avg_sq": adam and options.amsgrad, "momentum": plan.blend is not None}
@@ -67,6 +73,11 @@ class Move:
             count=int(state.get(counter or "", 0)) + 1,
         )
 
+    @functools.cached_property
+    def taken(self) -> Tensor | None:
+        """Whether the step is sound, where only the device knows."""
+        return self.divisor < math.inf if isinstance(self.divisor, Tensor) and not self.divisor.is_cpu else None
+
     def correction(self, beta: float) -> float:
         """What an average from 0 is to be divided by."""
         return 1 - beta**self.count if self.options.bias_correction else 1.0
@@ -83,4 +94,5 @@ class Move:
         """
         given = self.plan.direction == "matrix"
         (beta1, beta2), (lr, eps) = ((1, 1), (self.rate * self.gain, 0)) if given else (self.plan.betas, self.folded())
-        return tuple(map(float, (beta1, 1 - beta1, beta2, 1 - beta2, eps, self.keep, lr, self.average_weight)))
+        least = self.threshold if self.plan.filter else 0
+        return tuple(map(float, (beta1, 1 - beta1, beta2, 1 - beta2, eps, self.keep, lr, self.average_weight, least)))

@@ -93,7 +93,7 @@ class Step:
             may_defer
             and (loss_scale, changed) == (1, None)
             and not (options.use_shadow or controller.needs_own_loss(options))
-            and all(backends.choose(block, options) is gpu for block in self.blocks)
+            and all(block.weights[0].device.type in gpu.DEVICES for block in self.blocks)
         )
         if self.deferred:
             self._divisor, loss = self._divisor_on_device(control), None
@@ -113,12 +113,11 @@ class Step:
             self.rates["head_lr"] = base_rate(first[True], self.control, options)
 
     def _divisor_on_device(self, control: Control) -> Tensor:
-        """`controller.clip_divisor`, or infinity where `controller.flaw` would give a reason."""
+        """`controller.clip_divisor`, or a number that is not finite where `controller.flaw` would give a reason."""
         sound = torch.linalg.vector_norm(self.totals, 1) < math.inf
         if self.has_loss and not (control.signed or self.options.signed_loss):
             sound &= self.totals[:FIRST_L1].any()
-        divisor = ((self.norm + 1e-6) / (self.options.max_grad_norm or math.inf)).clamp_min_(1)
-        return divisor.masked_fill_(~sound, math.inf).float()
+        return ((self.norm + 1e-6) / (self.options.max_grad_norm or math.inf)).clamp_min_(1).div_(sound)
 
     def apply(self, blocks: Sequence[Block], idle: Sequence[tuple[Tensor, State]] = ()) -> None:
         """Move these weights. An `idle` one has no gradient: it stays, and its average goes on towards it."""
@@ -136,11 +135,11 @@ class Step:
             move = Move.of(block, self.control, divisor, self.options)
             self._count(block, move)
             for batch in factors.with_directions(block, move) if block.part.rank_axes else [block]:
-                slope = backends.choose(batch, self.options).update(batch, move)
+                slope = backends.choose(batch, self.options, move.plan).update(batch, move)
                 self.totals[SLOPE].add_(slope.to(self.totals.device), alpha=block.shards)
 
     def _count(self, block: Block, move: Move) -> None:
-        for key in set(move.buffers) - block.states[0].keys():  # a member has turned to another direction
+        for key in [key for key in move.buffers if key not in block.states[0]]:  # a member takes a new direction
             for param, state in zip(block.params, block.states, strict=True):
                 state[key] = create(param, key)
         if move.counter:

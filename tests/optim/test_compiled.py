@@ -12,7 +12,7 @@ if SIMULATED:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 triton = pytest.importorskip("triton")
 
-POINTERS = {"table": "*i64", "chunks": "*i32", "sums": "*fp32", "slopes": "*fp32", "divisor_at": "*fp32"}
+POINTERS = {"table": "*i64", "chunks": "*i32", "sums": "*fp32", "slopes": "*fp32", "divisor_at": "*fp64"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -1,6 +1,7 @@
 """One contract for every member in the registry, in a plain loop."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import hf_emonavi
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.optim import CLASSES
+from hf_emonavi.optim.backends import native
 from tests.devices import batches_of, on_each_device
 from tests.optim import loop
 from tests.optim.test_stored import saved
@@ -77,6 +79,26 @@ def test_resume_is_exact(cls, dtype, stop):
     expected_net, expected, _ = swing(cls, "auto", dtype=dtype, use_shadow=True)
     assert torch.equal(weights(net), weights(expected_net))
     loop.assert_same_state(optimizer, expected)
+
+
+@each_member
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)])
+def test_state_follows_a_model_that_is_cast_between_steps(cls, dtypes):
+    net, optimizer = loop.run(3, dtypes[0], cls=cls)
+    loop.train(net.to(dtypes[1]), optimizer, range(3, 5))
+    held = [x for state in optimizer.state.values() for key, x in state.items() if key not in ("row", "column")]
+    assert {x.dtype for x in held if torch.is_tensor(x)} == {dtypes[1]}
+
+
+@pytest.mark.skipif(not native.AVAILABLE, reason="installed with no compiler")
+@pytest.mark.parametrize(
+    ("member", "paths"),
+    {"clan": {"native"}, "sens": {"native"}, "fact": {"native", "fused"}, "lynx": {"fused"}}.items(),
+)
+def test_any_member_takes_the_kernel_where_its_direction_is_adams(member, paths):
+    with mock.patch.object(native, "update", wraps=native.update) as called:
+        _, optimizer = loop.run(1, torch.float32, cls=CLASSES[member])
+    assert set(optimizer.paths()) == paths and called.called == ("native" in paths)
 
 
 @each_member

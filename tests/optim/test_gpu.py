@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from hf_emonavi import EmoNavi
+from hf_emonavi.optim import CLASSES
 from hf_emonavi.optim.backends import gpu
 from tests.devices import needs_cuda, on_gpu, refusing_waits
 
@@ -18,11 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:EmoNAVI", "ignore::RuntimeWarnin
 CALM = [2.0 + 0.1 * (-1) ** step - 0.02 * step for step in range(6)]
 
 
-def made(path, device, **options):
+def made(path, device, cls=EmoNavi, dtype=torch.float32, **options):
     torch.manual_seed(0)
     shapes = {"body": (9, 5), "x.lora_A": (2, 8), "x.lora_B": (8, 2), "head": (8,)}
-    *body, head = ((name, torch.randn(shape).to(device).requires_grad_()) for name, shape in shapes.items())
-    return EmoNavi([{"params": body}, {"params": [head], "head": True}], path=path, **options)
+    *body, head = ((name, torch.randn(shape).to(device, dtype).requires_grad_()) for name, shape in shapes.items())
+    return cls([{"params": body}, {"params": [head], "head": True}], path=path, **options)
 
 
 def params(optimizer):
@@ -64,13 +65,28 @@ def assert_alike(ours, reference):
     ],
     ids=["outliers", "flaws", "turns-negative", "signed", "fixed-rate"],
 )
-def test_the_device_decides_as_the_controller_does_with_no_wait(steps, options, device):
+@pytest.mark.parametrize(("path", "taken"), [("auto", "triton"), ("fused", "fused")])
+def test_the_device_decides_as_the_controller_does_with_no_wait(steps, options, path, taken, device):
     reference = made("reference", "cpu", **options)
     feed(reference, steps)
-    ours = made("auto", device, **options)
-    assert ours.paths() == ["triton"]
+    ours = made(path, device, **options)
+    assert ours.paths() == [taken]
     feed(ours, steps, around=refusing_waits)
     assert_alike(ours, reference)
+
+
+@on_gpu
+@pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
+@pytest.mark.parametrize(("path", "dtype"), [("auto", torch.bfloat16), ("fused", torch.float16), ("reference", None)])
+def test_a_vetoed_step_changes_no_bit_of_any_member(cls, path, dtype, device):
+    optimizer = made(path, device, cls, dtype, weight_decay=0.5, average=True)
+    feed(optimizer, CALM[:2])
+    before = [{"weight": param.detach(), **optimizer.state[param]} for param in params(optimizer)]
+    before = [{key: x.cpu().clone() if torch.is_tensor(x) else x for key, x in held.items()} for held in before]
+    feed(optimizer, [math.nan, (2.0, math.inf), (2.0, math.nan)], around=refusing_waits)
+    assert optimizer.control.skips.total == 3
+    after = [{"weight": param.detach(), **optimizer.state[param]} for param in params(optimizer)]
+    torch.testing.assert_close(after, before, rtol=0, atol=0, check_device=False)
 
 
 @on_gpu

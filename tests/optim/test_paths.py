@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_emonavi import EmoNavi
+from hf_emonavi import EmoNavi, EmoSens
 from hf_emonavi.control import controller
 from hf_emonavi.optim.backends import batched, gpu, native
 from tests.devices import batches_of, each_path, on_each_fast_path
@@ -73,6 +73,16 @@ def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, pa
             tipped = (one - other).abs() > 1e-5 * size
             assert tipped.sum() <= (0.003 * other.numel() + 1 if ours[name].itemsize == 2 else 0)
             torch.testing.assert_close(one, other, rtol=0, atol=size / 64)
+
+
+@on_each_fast_path
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_filter_leaves_out_exactly_the_small_gradients(dtype, path, device):
+    grad = torch.tensor([0.5, -0.01, 0.02, -0.3, 0.1] * 27)
+    weight = torch.ones(len(grad), dtype=dtype, device=device, requires_grad=True)
+    weight.grad = grad.to(device, dtype, copy=True)
+    EmoSens([weight], lr=0.1, filter_threshold=0.5, max_grad_norm=None, path=path).step(lambda: 1.0)
+    assert torch.equal(weight.detach().cpu() != 1, grad.abs() > 0.125)
 
 
 @on_each_fast_path

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from hf_emonavi.control.members import Plan
 from hf_emonavi.control.options import Options
 from hf_emonavi.optim.backends import batched, gpu, native, reference
 from hf_emonavi.optim.blocks import Block
@@ -15,7 +16,7 @@ from hf_emonavi.optim.move import Move
 class Backend(Protocol):
     PATH: str  # its name in the `path` option and in the log
 
-    def accepts(self, block: Block, options: Options) -> bool: ...
+    def accepts(self, block: Block) -> bool: ...
 
     def measure(self, block: Block) -> Tensor:
         """‖g‖₁ and ‖g‖₂²."""
@@ -29,5 +30,9 @@ _ALL: tuple[Backend, ...] = (gpu, native, batched, reference)
 _FROM = {"auto": _ALL} | {backend.PATH: _ALL[index:] for index, backend in enumerate(_ALL)}
 
 
-def choose(block: Block, options: Options) -> Backend:
-    return next(backend for backend in _FROM[options.path] if backend.accepts(block, options))
+def choose(block: Block, options: Options, plan: Plan | None = None) -> Backend:
+    """To update the block by this plan, or with none to measure it. The kernels have Adam's step or a given one."""
+    plain = plan is None or (plan.direction in ("adam", "matrix") and plan.filter != "square" and not options.amsgrad)
+    return next(
+        found for found in _FROM[options.path] if (plain or found not in (gpu, native)) and found.accepts(block)
+    )

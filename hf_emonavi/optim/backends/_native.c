@@ -23,7 +23,7 @@
 
 /* One over the divisor, then Move.for_kernels */
 typedef struct {
-    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight;
+    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, least;
 } Scalars;
 
 enum { L1, SQUARES, SLOPE };
@@ -89,6 +89,7 @@ typedef struct {
 #define NEXT_M(m, g) (s->beta1 * (m) + s->rest1 * (g))
 #define NEXT_V(v, g) (s->beta2 * (v) + s->rest2 * (g) * (g))
 #define STEP(m, v) (s->lr * (m) / (sqrtf(v) + s->eps))
+#define FILTERED(step, g) (fabsf(g) < s->least ? 0 : (step))
 #define NEXT_MEAN(mean, w) ((mean) + s->mean_weight * ((w) - (mean)))
 
 /* Both of these update up to LANES words, and add each word's part of the slope, as it was before, to its lane. */
@@ -97,7 +98,7 @@ INLINE void update_wide(const Chunk *c, int words, const Scalars *s, int average
     float *w = c->w, *raw = c->g, *m = c->m, *v = c->v, *mean = c->mean;
     EACH(words) {
         const float g = raw[i] * s->grad_factor, m1 = NEXT_M(m[i], g), v1 = NEXT_V(v[i], g);
-        const float w1 = s->keep * w[i] - STEP(m1, v1);
+        const float w1 = s->keep * w[i] - FILTERED(STEP(m1, v1), g);
         if (averaged) lanes[i] += raw[i] * (w[i] - mean[i]), mean[i] = NEXT_MEAN(mean[i], w1);
         w[i] = w1, m[i] = m1, v[i] = v1;
     }
@@ -115,16 +116,16 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
                           float *lanes) {
     Word *w = c->w, *g = c->g, *m = c->m, *v = c->v, *mean = c->mean;
     uint32_t hashes[LANES];
-    float m0[LANES], m1[LANES], v0[LANES], v1[LANES], w0[LANES], w1[LANES];
+    float g0[LANES], g1[LANES], m0[LANES], m1[LANES], v0[LANES], v1[LANES], w0[LANES], w1[LANES];
     EACH(words) {
         const uint32_t hash = (((uint32_t)(c->start / 2) + (uint32_t)i) & 0x7FFFu) * 0x2C1B3C6Du;
-        const float low = LOW(g[i]) * s->grad_factor, high = HIGH(g[i]) * s->grad_factor;
+        g0[i] = LOW(g[i]) * s->grad_factor, g1[i] = HIGH(g[i]) * s->grad_factor;
         hashes[i] = (hash ^ hash >> 15) * 0x297A2D39u;
-        m0[i] = NEXT_M(LOW(m[i]), low), m1[i] = NEXT_M(HIGH(m[i]), high);
-        v0[i] = NEXT_V(LOW(v[i]), low), v1[i] = NEXT_V(HIGH(v[i]), high);
+        m0[i] = NEXT_M(LOW(m[i]), g0[i]), m1[i] = NEXT_M(HIGH(m[i]), g1[i]);
+        v0[i] = NEXT_V(LOW(v[i]), g0[i]), v1[i] = NEXT_V(HIGH(v[i]), g1[i]);
     }
     EACH(words) {
-        w0[i] = STEP(m0[i], v0[i]), w1[i] = STEP(m1[i], v1[i]);
+        w0[i] = FILTERED(STEP(m0[i], v0[i]), g0[i]), w1[i] = FILTERED(STEP(m1[i], v1[i]), g1[i]);
         m[i] = pair(m0[i], m1[i], hashes[i] + phase->m), v[i] = pair(v0[i], v1[i], hashes[i] + phase->v);
     }
     EACH(words) {

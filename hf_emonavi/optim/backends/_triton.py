@@ -57,12 +57,12 @@ def measure(table, rows, chunks, sums, NARROW: tl.constexpr, ALIGNED: tl.constex
 @triton.jit(do_not_specialize=["rows", "phase_w", "phase_m", "phase_v", "phase_mean"])
 def update(
     table, rows, chunks, slopes, divisor_at,
-    beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight,
+    beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, least,
     phase_w, phase_m, phase_v, phase_mean,
     NARROW: tl.constexpr, ALIGNED: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     entry, start, size = _place(table, chunks, CHUNK)
-    divisor = tl.load(divisor_at)
+    divisor = tl.load(divisor_at).to(tl.float32)
     size = tl.where(divisor < float("inf"), size, 0)  # a vetoed step reads and writes nothing
     g_at, used = _chunk(entry + rows, start, size, NARROW, ALIGNED, CHUNK)
     w_at, _ = _chunk(entry + 2 * rows, start, size, NARROW, ALIGNED, CHUNK)
@@ -74,7 +74,7 @@ def update(
     g = raw * (1 / divisor)
     m = beta1 * _load(m_at, has_m, 1, NARROW) + rest1 * g
     v = beta2 * _load(v_at, has_v, 1, NARROW) + rest2 * g * g
-    w = keep * before - lr * m / (tl.sqrt(v) + eps)
+    w = keep * before - tl.where(tl.abs(g) < least, 0.0, lr * m / (tl.sqrt(v) + eps))
     hashed = (((start // 2).to(tl.int32) + tl.arange(0, CHUNK) // 2) & 0x7FFF) * 0x2C1B3C6D
     hashed = (hashed ^ ((hashed >> 15) & 0x1FFFF)) * 0x297A2D39
     _store(w_at, used, w, hashed + phase_w, NARROW)

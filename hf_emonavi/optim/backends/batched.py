@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from hf_emonavi.control.options import Options
 from hf_emonavi.optim import directions, rounding
 from hf_emonavi.optim.backends.reference import rows_and_columns, total
 from hf_emonavi.optim.blocks import Block
@@ -19,13 +18,13 @@ from hf_emonavi.optim.move import Move
 
 PATH = "fused"
 CPU_BATCH, DEVICE_BATCH = 2**18, 2**23  # elements
-HAS_FUSED_ADAM = {"cpu", "cuda"}  # with a divisor for the gradient
+HAS_FUSED_ADAM = {"cpu", "cuda"}  # which a flag on the device can stop
 
 Columns = dict[str, list[Tensor]]
 Piece = tuple[int, Columns]  # with the index of the element that it starts at
 
 
-def accepts(block: Block, options: Options) -> bool:
+def accepts(block: Block) -> bool:
     return block.dense
 
 
@@ -101,7 +100,8 @@ def measure(block: Block) -> Tensor:
 
 def update(block: Block, move: Move) -> Tensor:
     room, columns = _Room(block, move.step), block.columns(move.buffers)
-    fused = move.options.is_adam and move.plan.direction == "adam" and room.device.type in HAS_FUSED_ADAM
+    plain = move.plan.direction == "adam" and not (move.plan.filter or move.options.amsgrad)
+    fused = plain and room.device.type in HAS_FUSED_ADAM
     return total(list((_adam if fused else _by_formulas)(columns, room, move)))
 
 
@@ -128,29 +128,30 @@ def _by_formulas(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
 
 def _adam(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
     (lr, eps), (beta1, beta2) = move.folded(), move.plan.betas
-    in_place = columns["weight"][0].dtype == columns["grad"][0].dtype == room.dtype
+    first, second = (move.plan.prefix + key for key in ("exp_avg", "exp_avg_sq"))
+    in_place = columns["weight"][0].dtype == room.dtype and move.taken is None
+    taken, vetoed = (1.0, None) if move.taken is None else (move.taken.to(room.dtype), (~move.taken).float())
+    unscale, share = 1 / move.divisor, taken * move.average_weight
     # The kernel corrects the moments' bias from a step count. With one this high it leaves that to `Move.folded`.
     never = torch.full((), 1e30, dtype=torch.float32, device=room.device)
-    # Its divisor has only 32 bits.
-    divisor = torch.full_like(never, float(move.divisor)) if move.divisor != 1 and room.dtype == never.dtype else None
     for start, piece in (piece for pieces in _batches(columns) for piece in pieces):
-        read = ("grad", "weight", "average") if "average" in piece else ()
+        read = ("grad", "weight", "average") if "average" in piece else ("grad",)
         flat = {key: room.flat(key, piece[key]) for key in (read if in_place else piece)}
-        if read:
-            gap = torch.sub(flat["weight"], flat["average"], out=room.spare("gap", flat["grad"].numel()))
-        yield flat["grad"].dot(gap) if read else never.new_zeros(())
+        yield directions.slope(flat)
+        g = flat.pop("grad")
+        if move.taken is not None or unscale != 1:
+            g.mul_(unscale)
         held = piece if in_place else {key: [x] for key, x in flat.items()}
-        if divisor is None and move.divisor != 1:
-            torch._foreach_div_(held["grad"], move.divisor)
+        grads = g.view(len(held["weight"]), *held["weight"][0].shape).unbind()
         if move.keep != 1 and not lr:  # the kernel's rate scales the decay too, but our gain must not
-            torch._foreach_mul_(held["weight"], move.keep)
+            torch._foreach_mul_(held["weight"], move.keep**taken)
         torch._fused_adamw_(
             held["weight"],
-            held["grad"],
-            held.get("exp_avg", held["grad"]),  # with β₁ = 0 the first moment is the gradient
-            held["exp_avg_sq"],
+            grads,
+            held.get(first, grads),  # with β₁ = 0 the first moment is the gradient
+            held[second],
             [],
-            [never] * len(held["grad"]),
+            [never] * len(grads),
             lr=lr,
             beta1=beta1,
             beta2=beta2,
@@ -158,9 +159,9 @@ def _adam(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
             eps=eps,
             amsgrad=False,
             maximize=False,
-            grad_scale=divisor,
+            found_inf=vetoed,
         )
-        if read:
-            torch._foreach_lerp_(held["average"], held["weight"], move.average_weight)
-        for key in () if in_place else flat.keys() - {"grad"}:
+        for mean, weight in zip(held.get("average", ()), held["weight"], strict=False):
+            mean.lerp_(weight, share)
+        for key in () if in_place else flat:
             room.store(key, piece[key], flat[key], start)

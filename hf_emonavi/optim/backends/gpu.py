@@ -30,9 +30,9 @@ logger = logging.getLogger("hf_emonavi")
 _trusted: dict[torch.device, bool] = {}
 
 
-def accepts(block: Block, options: Options) -> bool:
+def accepts(block: Block) -> bool:
     device = block.weights[0].device
-    return device.type in DEVICES and options.is_adam and block.suits_kernels() and _works(device)
+    return device.type in DEVICES and block.suits_kernels() and _works(device)
 
 
 def _sent(values: Tensor, device: torch.device) -> Tensor:
@@ -79,9 +79,9 @@ def measure(block: Block) -> Tensor:
 def update(block: Block, move: Move) -> Tensor:
     divisor = move.divisor
     if not isinstance(divisor, Tensor):
-        divisor = block.weights[0].new_full((), divisor, dtype=torch.float32)
+        divisor = block.weights[0].new_full((), divisor, dtype=torch.float64)
     scalars = (divisor, *move.for_kernels(), *rounding.phases(move.step))
-    slope = _launch("update", block, block.kernel_columns(), 1, *scalars)
+    slope = _launch("update", block, block.kernel_columns(move.plan.prefix), 1, *scalars)
     torch.autograd.graph.increment_version(block.weights)
     return slope[0]
 
@@ -133,8 +133,8 @@ def _check(device: torch.device) -> None:
     layouts = (("exp_avg", "exp_avg_sq", "average"), ("exp_avg_sq",))
     for dtype, keys in itertools.product((torch.float32, torch.bfloat16), layouts):
         ours, expected = _sample(dtype, keys, device), _sample(dtype, keys, "cpu")
-        move = replace(Move.of(ours, Control(steps=3), 2.0, Options()), average_weight=0.25)
-        update(ours, replace(move, divisor=torch.full((), math.inf, dtype=torch.float32, device=device)))  # a veto
+        move = replace(Move.of(ours, Control(steps=3), 2.0, Options("sens")), average_weight=0.25, threshold=1 / 16)
+        update(ours, replace(move, divisor=torch.full((), math.inf, dtype=torch.float64, device=device)))  # a veto
         sums = [measure(ours), update(ours, move)], [reference.measure(expected), reference.update(expected, move)]
         torch.testing.assert_close(*sums, rtol=1e-4, atol=1e-3, check_device=False)
         close = 1e-2 if dtype == torch.bfloat16 else 1e-5  # a last bit can tip a rounding

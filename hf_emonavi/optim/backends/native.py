@@ -7,7 +7,6 @@ import struct
 import torch
 from torch import Tensor
 
-from hf_emonavi.control.options import Options
 from hf_emonavi.optim import rounding
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.move import Move
@@ -22,8 +21,8 @@ else:
 PATH = "native"
 
 
-def accepts(block: Block, options: Options) -> bool:
-    return AVAILABLE and options.is_adam and block.weights[0].is_cpu and block.suits_kernels()
+def accepts(block: Block) -> bool:
+    return AVAILABLE and block.weights[0].is_cpu and block.suits_kernels()
 
 
 def _arguments(block: Block, table: list[int]) -> tuple[bytes, bool, int]:
@@ -35,8 +34,8 @@ def measure(block: Block) -> Tensor:
 
 
 def update(block: Block, move: Move) -> Tensor:
-    scalars = struct.pack("9f", 1 / move.divisor, *move.for_kernels())
+    scalars = struct.pack("10f", 1 / move.divisor, *move.for_kernels())
     phases = struct.pack("4i", *rounding.phases(move.step))
-    slope = _native.update(*_arguments(block, block.table(*block.kernel_columns())), scalars, phases)
+    slope = _native.update(*_arguments(block, block.table(*block.kernel_columns(move.plan.prefix))), scalars, phases)
     torch.autograd.graph.increment_version(block.weights)
     return torch.tensor(slope, dtype=torch.float64, device="cpu")

@@ -7,7 +7,6 @@ import math
 import torch
 from torch import Tensor
 
-from hf_emonavi.control.options import Options
 from hf_emonavi.optim import directions, rounding
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.move import Move
@@ -15,7 +14,7 @@ from hf_emonavi.optim.move import Move
 PATH = "reference"
 
 
-def accepts(block: Block, options: Options) -> bool:
+def accepts(block: Block) -> bool:
     return True
 
 
