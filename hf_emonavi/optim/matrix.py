@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -35,13 +36,18 @@ def _stretches(damping: float) -> list[float]:
     return found
 
 
+@functools.cache
+def _identities(rank: int, device: torch.device, *factors: float) -> list[Tensor]:
+    # In float64, which no setting of the user's can turn into TF32.
+    return [torch.eye(rank, dtype=widest(device), device=device) * factor for factor in factors]
+
+
 def _inverse_root(gram: Tensor, trace: Tensor) -> Tensor:
     """A multiple of (gram + damping)^(−½) for each of a stack, by products alone, so that no device is waited for."""
-    # In float64, which no setting of the user's can turn into TF32.
-    wide = gram.to(widest(gram.device))
-    eye = torch.eye(gram.shape[-1], dtype=wide.dtype, device=gram.device)
-    root, (first, *stretches) = torch.addcdiv(eye * POLAR_DAMPING, wide, trace, value=0.99), _stretches(POLAR_DAMPING)
-    inverse = turn = torch.add(eye * (1.5 * first), root, alpha=-0.5 * first**3)
+    first, *stretches = _stretches(POLAR_DAMPING)
+    eye, damping, start = _identities(gram.shape[-1], gram.device, 1, POLAR_DAMPING, 1.5 * first)
+    root = torch.addcdiv(damping, gram.to(eye.dtype), trace, value=0.99)
+    inverse = turn = torch.add(start, root, alpha=-0.5 * first**3)
     for stretch in stretches:
         root = root @ turn
         turn = torch.baddbmm(eye, inverse, root, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
@@ -58,14 +64,12 @@ def direction(
     unless `taken` is 0, and `g` is spoilt.
     """
     tiny, axes = torch.finfo(g.dtype).tiny, [1 + axis for _, axis in counts]
-    shapes = [(count, *shape) for (shape, _), count in counts.items()]
-    narrow = [(*shape[:axis], 1, *shape[axis + 1 :]) for shape, axis in zip(shapes, axes, strict=True)]
-    stacks, split = _stacks(g, shapes), list(counts.values())
+    stacks, split = as_stacks(g, counts), list(counts.values())
 
     # Only the ratios among a factor's columns count, so these are sums, and their start from 0 is not corrected.
-    norms = [_norms(stack, axis).flatten() for stack, axis in zip(stacks, axes, strict=True)]
-    ratios = column_sq.lerp_(torch.cat(norms).square_(), taken * COLUMN_RATE) + tiny
-    scales = [x.div_(x.mean((1, 2), keepdim=True)) for x in _stacks(ratios, narrow)]
+    norms = [_norms(stack, axis) for stack, axis in zip(stacks, axes, strict=True)]
+    ratios = column_sq.lerp_(torch.cat([x.flatten() for x in norms]).square_(), taken * COLUMN_RATE) + tiny
+    scales = [x.div_(x.mean((1, 2), keepdim=True)) for x in _views(ratios, [x.shape for x in norms])]
     ratios.add_(COLUMN_DAMPING).pow_(-COLUMN_POWER)
 
     momentum.lerp_(g, taken * (1 - BETA))
@@ -79,20 +83,22 @@ def direction(
 
     # As with Adam, a gradient whose root mean square is below eps makes a shorter step, and one of 0 none.
     lengths = [torch.linalg.vector_norm(polar, dim=(1, 2), keepdim=True) for polar in polars]
-    units = [math.sqrt(shape.numel()) for shape, _ in counts]
-    floors = torch._foreach_mul((eps * trace.rsqrt()).split(split), units)
-    torch._foreach_addcmul_(lengths, lengths, floors)
-    torch._foreach_div_(lengths, [SIZE * unit for unit in units])
+    floors = (eps / SIZE * trace.rsqrt()).split(split)
+    torch._foreach_mul_(lengths, torch._foreach_add(floors, [shape.numel() ** -0.5 / SIZE for shape, _ in counts]))
     torch._foreach_clamp_min_(lengths, tiny)
     return [polar.div_(length) for polar, length in zip(polars, lengths, strict=True)]
 
 
 def _norms(stack: Tensor, axis: int) -> Tensor:
     if stack.is_cpu and axis == 1:  # where torch's own takes twenty times as long
-        return (stack * stack).sum(axis).clamp_min_(torch.finfo(stack.dtype).tiny).sqrt_()
-    return torch.linalg.vector_norm(stack, dim=axis)
+        return (stack * stack).sum(axis, keepdim=True).clamp_min_(torch.finfo(stack.dtype).tiny).sqrt_()
+    return torch.linalg.vector_norm(stack, dim=axis, keepdim=True)
 
 
-def _stacks(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+def as_stacks(flat: Tensor, counts: dict[Kind, int]) -> list[Tensor]:
+    return _views(flat, [(count, *shape) for (shape, _), count in counts.items()])
+
+
+def _views(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     ends = itertools.accumulate(map(math.prod, shapes))
     return [flat[end - math.prod(shape) : end].view(shape) for end, shape in zip(ends, shapes, strict=True)]

@@ -28,13 +28,13 @@ def test_full_weights(engine, dtype, most_bytes):
 def test_lora_with_the_matrix_direction(engine):
     found = count(LORA, torch.float32, engine)
     assert found.waits == 0
-    assert 40 < found.launches <= (180 if engine == "fsdp2" else 150)  # FSDP2 gathers each kind of factor
+    assert 40 < found.launches <= 150
     assert GB / 10 < found.temporaries <= GB
 
 
 @pytest.mark.parametrize("member", CLASSES)
-def test_the_batched_backend_takes_the_largest_tensor_in_pieces_and_waits_twice(member):
+def test_the_batched_backend_takes_the_largest_tensor_in_pieces_and_never_waits(member):
     options = {"member": member, "path": "fused", "average": True}
     small, large = (count({"matrix": (rows, 4096)}, torch.bfloat16, **options) for rows in (6144, 12288))
-    assert large.waits == 2
+    assert large.waits == 0
     assert GB / 100 < large.temporaries <= min(1.01 * small.temporaries, GB)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
+import itertools
 from collections.abc import Iterator
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.matrix import Kind
 from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.sharding import dtensor
+from hf_emonavi.optim.state import OF_FACTORS
 
 CPU_BATCH, DEVICE_BATCH = 2**21, 3 * 2**24  # elements; the temporaries are three times that
 
@@ -45,46 +45,46 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return rounding.wide(_flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone())
 
 
+def _whole_gradients(batch: Block, counts: dict[Kind, int]) -> Tensor:
+    """End to end. Each process puts its shards among zeros, so one sum gathers factors of all shapes, even or not."""
+    if not isinstance(like := batch.params[0], DTensor):
+        return _joined(batch.grads)
+    flat = batch.grads[0].new_zeros(sum(count * shape.numel() for (shape, _), count in counts.items()))
+    places = [place for stack in matrix.as_stacks(flat, counts) for place in dtensor.own_share(stack, like).unbind()]
+    if any(map(Tensor.numel, places)):
+        torch._foreach_copy_(*([x for x in column if x.numel()] for column in (places, batch.grads)))
+    return rounding.wide(dtensor.summed(flat, like))
+
+
+def _store(targets: list[Tensor], flat: Tensor, counts: dict[Kind, int], key: str, move: Move) -> None:
+    if rounding.is_narrow(targets[0]):
+        dither, rest = rounding.Dither(move.step, flat.device), iter(targets)
+        for stack in matrix.as_stacks(flat, counts):
+            dither.write(list(itertools.islice(rest, len(stack))), stack, key)
+    elif move.options.path == "reference":  # a foreach copy would lose a tangent
+        for target, values in zip(targets, _unflatten_dense_tensors(flat, targets), strict=True):
+            target.copy_(values)
+    else:
+        torch._foreach_copy_(targets, _unflatten_dense_tensors(flat, targets))
+
+
+def _directions(batch: Block, counts: dict[Kind, int], move: Move) -> list[Tensor]:
+    """Under FSDP2 every process works out the whole of each, and takes its share."""
+    kept = {key: batch.column(key) for key in OF_FACTORS}
+    g, momentum, column_sq = _whole_gradients(batch, counts).div_(move.divisor), *map(_joined, kept.values())
+    g, taken = (g, 1.0) if move.taken is None else (g.nan_to_num_(0.0), move.taken.to(g.dtype))
+    with torch.autocast(g.device.type, enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext():
+        stacks = matrix.direction(g, momentum, column_sq, counts, move.eps, taken)
+    for (key, targets), flat in zip(kept.items(), (momentum, column_sq), strict=True):
+        _store(targets, flat, counts, key, move)
+    shares = (dtensor.own_share(stack, batch.params[0]).to(batch.weights[0].dtype) for stack in stacks)
+    return [direction.contiguous() for share in shares for direction in share.unbind()]
+
+
 def with_directions(block: Block, move: Move) -> Iterator[Block]:
     """The block in batches, each with its `directions`. Their momentum and column sizes have been advanced."""
-    device, dtype = block.weights[0].device, block.weights[0].dtype
-    for kinds in _batches(block, CPU_BATCH if device.type == "cpu" else DEVICE_BATCH):
+    for kinds in _batches(block, CPU_BATCH if block.weights[0].is_cpu else DEVICE_BATCH):
         batch = block.only([row for rows in kinds.values() for row in rows])
-        likes: list[Any] = [block.params[rows[0]] for rows in kinds.values()]
-        grads = batch.grads
-        if isinstance(likes[0], DTensor):  # every process works out the whole direction, and applies its share
-            shards = ([block.grads[row] for row in rows] for rows in kinds.values())
-            grads = list(map(dtensor.whole_stack, shards, likes))
-        kept = {key: batch.column(key) for key in ("exp_avg", "column_sq")}
-        g, momentum, column_sq = _joined(grads).div_(move.divisor), *map(_joined, kept.values())
-        taken: float | Tensor = 1.0
-        if (
-            isinstance(move.divisor, Tensor) and move.divisor.device.type != "cpu"
-        ):  # the device may have vetoed this step
-            g, taken = g.nan_to_num_(0.0), (move.divisor < math.inf).to(g.dtype)
-        counts = {kind: len(rows) for kind, rows in kinds.items()}
-        with (
-            torch.autocast(device.type, enabled=False)
-            if torch._C._is_any_autocast_enabled()
-            else contextlib.nullcontext()
-        ):
-            stacks = matrix.direction(g, momentum, column_sq, counts, move.eps, taken)
-        for (key, targets), flat in zip(kept.items(), (momentum, column_sq), strict=True):
-            if rounding.is_narrow(targets[0]):
-                dither, first = rounding.Dither(move.step, device), 0
-                for (shape, _), count in counts.items():
-                    values, flat = flat.tensor_split([count * shape.numel()])
-                    dither.write(targets[first : first + count], values, key)
-                    first += count
-            elif move.options.path == "reference":  # a foreach copy would lose a tangent
-                for target, values in zip(targets, _unflatten_dense_tensors(flat, targets), strict=True):
-                    target.copy_(values)
-            else:
-                torch._foreach_copy_(targets, _unflatten_dense_tensors(flat, targets))
-        del g, momentum
-        for stack, like in zip(stacks, likes, strict=True):
-            batch.directions += (
-                (dtensor.own_share(stack, like) if isinstance(like, DTensor) else stack).to(dtype).unbind()
-            )
+        batch.directions = _directions(batch, {kind: len(rows) for kind, rows in kinds.items()}, move)
         yield batch
-        del stacks, stack, batch.directions[:]
+        batch.directions = []  # before the next batch needs the room

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -27,18 +26,18 @@ def shard_count(param: Tensor) -> int:
     return math.prod(mesh.size(axis) for axis, how in enumerate(param.placements) if not how.is_replicate())
 
 
-def _when_stacked(like: DTensor) -> list[Placement]:
-    return [Shard(how.dim + 1) if isinstance(how, Shard) else how for how in like.placements]
+def own_share(stack: Tensor, like: Tensor) -> Tensor:
+    """A view of this process's part of a stack of whole tensors, if each were sharded as `like` is."""
+    if isinstance(like, DTensor):
+        for axis, how in enumerate(like.placements):
+            if (dim := getattr(how, "dim", None)) is not None:
+                length = -(-stack.shape[1 + dim] // like.device_mesh.size(axis))  # the last shards may be shorter
+                first = length * like.device_mesh.get_local_rank(axis)
+                stack = stack[(slice(None),) * (1 + dim) + (slice(first, first + length),)]
+    return stack
 
 
-def whole_stack(shards: list[Tensor], like: DTensor) -> Tensor:
-    """The whole of matrices that are each sharded as `like` is, by one collective."""
-    shape, stride = torch.Size((len(shards), *like.shape)), (like.numel(), like.shape[1], 1)
-    stack = DTensor.from_local(torch.stack(shards), like.device_mesh, _when_stacked(like), shape=shape, stride=stride)
-    return stack.full_tensor().to(like.device)
-
-
-def own_share(stack: Tensor, like: DTensor) -> Tensor:
-    """The inverse of `whole_stack`, with no collective."""
-    copies = DTensor.from_local(stack, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
-    return copies.redistribute(placements=_when_stacked(like)).to_local().to(like.device).contiguous()
+def summed(values: Tensor, like: DTensor) -> Tensor:
+    """Over the processes that hold distinct parts of `like`."""
+    placements = [how if how.is_replicate() else Partial() for how in like.placements]
+    return DTensor.from_local(values, like.device_mesh, placements).full_tensor().to(values.device)
