@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hf_emonavi.control import controller, stop
@@ -18,11 +17,12 @@ from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
 from hf_emonavi.control.troubles import troubles
 from hf_emonavi.optim import backends, blocks, groups, state, stored
+from hf_emonavi.optim.averaging import Averaging
 from hf_emonavi.optim.backends import gpu
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.groups import Part
 from hf_emonavi.optim.move import plan_for
-from hf_emonavi.optim.sharding.dtensor import local, shard_count
+from hf_emonavi.optim.sharding.dtensor import local
 from hf_emonavi.optim.sharding.engine import Engine, world_size
 from hf_emonavi.optim.step import Step
 
@@ -31,7 +31,7 @@ _SHARDED = "A sharded load reads only the buffers that the new optimizer has: gi
 _HOW = "Call optimizer.observe(loss) between backward() and step(), or pass step() a closure."
 
 
-class EmoNavi(torch.optim.Optimizer):
+class EmoNavi(Averaging):
     """Adam, with a step of η₀ · (1 − |σ|): σ is read from the loss, and η₀ is found from the run unless `lr` is given.
 
     Args:
@@ -225,9 +225,6 @@ class EmoNavi(torch.optim.Optimizer):
                 self._rates = {name: float(rate) for name, rate in step.rates.items()}
             self._warn_of_troubles()
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
     def _parts(self) -> Iterator[Part]:
         return groups.split(self.param_groups, self.scales, self.factors, self.options)
 
@@ -291,63 +288,6 @@ class EmoNavi(torch.optim.Optimizer):
             "skipped": float(control.skips.total),
         }
 
-    @contextlib.contextmanager
-    def averaged(self, model: nn.Module | None = None) -> Iterator[None]:
-        """Within this block the parameters hold the averaged weights: evaluate and save here.
-
-        Args:
-            model: Needed under FSDP2 only, whose gathered copies of the weights must be dropped.
-        """
-        if model is not None:
-            self.engine = Engine(model)
-        if self.engine.model is None and any(shard_count(param) > 1 for param in self._params()):
-            raise ValueError("The parameters are sharded, so pass the model: optimizer.averaged(model).")
-        before = self.holds_average
-        self._show(True)
-        try:
-            yield
-        finally:
-            self._show(before)
-
-    def eval(self) -> None:
-        """Leave the averaged weights in the parameters, as at the end of training."""
-        self._show(True)
-
-    def train(self) -> None:
-        """Undo `eval`."""
-        self._show(False)
-
-    @torch.no_grad()
-    def _show(self, averaged: bool) -> None:
-        if averaged != self.holds_average and self.options.average:
-            with self.engine.editing():
-                for param, kept in self.state.items():
-                    state.swap(param, kept, "average")
-            self.holds_average = averaged
-
-    @torch.no_grad()
-    def snapshot(self) -> list[Tensor]:
-        """A copy of the averaged weights in host memory, for `rewind`. Of sharded ones, this process's share."""
-        return [self._average_of(param).to("cpu", copy=True) for param in self.engine.pieces or self._params()]
-
-    def _average_of(self, param: Tensor) -> Tensor:
-        return local(param if self.holds_average else self.state.get(param, {}).get("average", param))
-
-    @torch.no_grad()
-    def rewind(self, snapshot: Sequence[Tensor] | None = None) -> None:
-        """Go back to the averaged weights, or to a `snapshot` of them, and drop the momentum."""
-        params = self.engine.pieces or self._params()
-        sources = list(map(self._average_of, params)) if snapshot is None else snapshot
-        if [source.shape for source in sources] != [local(param).shape for param in params]:
-            raise ValueError("This snapshot is of other parameters, or of another number of processes.")
-        with self.engine.editing():
-            for param, source in zip(params, sources, strict=True):
-                kept = self.state.get(param, {})
-                for target in (param, *(kept[key] for key in state.COPIES if key in kept)):
-                    local(target).copy_(source)
-                for key in kept.keys() & state.MOMENTA:
-                    kept[key].zero_()
-
     def restart(self) -> None:
         """Begin a new stage from the averaged weights. The moments stay; the controller and average start afresh."""
         self.catch_up()
@@ -371,20 +311,9 @@ class EmoNavi(torch.optim.Optimizer):
         saved = stored.load(state_dict["param_groups"])
         self._refuse_other_member(saved)
         loaded = [{key: value for key, value in g.items() if key != stored.KEY} for g in state_dict["param_groups"]]
-        if [len(group["params"]) for group in loaded] != [len(group["params"]) for group in self.param_groups]:
-            raise ValueError("This optimizer state is for another model: its groups have other numbers of parameters.")
-        keys = dict(zip(self._params(), (key for group in loaded for key in group["params"]), strict=True))
-        ours = [{**group, "params": own["params"]} for group, own in zip(loaded, self.param_groups, strict=True)]
-        restored = {}
-        for part in groups.split(ours, saved.scales, saved.factors, saved.options):
-            for param, axis in itertools.zip_longest(part.params, part.rank_axes):
-                if kept := state_dict["state"].get(keys[param]):
-                    restored[param] = dict(kept)
-                    state.prepare(param, restored[param], part.group, axis, saved.options)
-                    if lacking := sorted(restored[param].keys() - kept.keys()):
-                        self._warn_once(
-                            f"This EmoNAVI state lacks {', '.join(lacking)}, which starts afresh. {_SHARDED}"
-                        )
+        restored, lacking = stored.states(state_dict, self.param_groups, saved)
+        if lacking:
+            self._warn_once(f"This EmoNAVI state lacks {', '.join(lacking)}, which starts afresh. {_SHARDED}")
         self.catch_up()
         # Not through torch, which would cast the moments of float16 weights to float16.
         super().load_state_dict({"state": {}, "param_groups": loaded})
