@@ -87,8 +87,8 @@ class EmoNaviCallback(TrainerCallback):
             optimizer.engine = Engine(self.trainer.model)
             if not optimizer.control.steps:
                 optimizer.find_lora(self.trainer.model.named_parameters())
-            if not optimizer.control.steps and (body := roles.pretrained_in_proportion(self.trainer.model)):
-                optimizer.pace_by_size(body)
+                if body := roles.pretrained_in_proportion(self.trainer.model):
+                    optimizer.pace_by_size(body)
         # Accelerate holds the scheduler back on an fp16 overflow only if the scaler does not call step().
         optimizer._step_supports_amp_scaling = False
         self._adopt_settings(resumed=state.global_step > 0)

@@ -1,4 +1,4 @@
-"""What a model tells of its tensors: which are LoRA's factors, and which should step in proportion to their size."""
+"""Which of a model's tensors should step in proportion to their size."""
 
 from __future__ import annotations
 

@@ -58,16 +58,14 @@ def _batches(columns: Columns, width: Callable[[torch.Size], int] = lambda _: 1)
 class _Room:
     """Space that every batch uses again. On a CPU, a new tensor for each would cost more than the arithmetic."""
 
-    def __init__(self, block: Block, step: int | None = None) -> None:
+    def __init__(self, block: Block) -> None:
         like = block.weights[0]
         self.dtype, self.device, self._kept = rounding.wide_type(like.dtype), like.device, dict[str, Tensor]()
-        self.dither = rounding.Dither(step, like.device) if step is not None else None
 
     def spare(self, key: str, size: int) -> Tensor:
         if key not in self._kept or len(self._kept[key]) < size:
             self._kept[key] = torch.empty(size, dtype=self.dtype, device=self.device)
-        kept = self._kept[key]
-        return kept if kept.numel() == size else kept[:size]
+        return self._kept[key][:size]
 
     def flat(self, key: str, tensors: list[Tensor]) -> Tensor:
         """The tensors end to end, in the precision of the arithmetic. A lone one that has it is not copied."""
@@ -80,11 +78,6 @@ class _Room:
             return room.copy_(torch.stack(tensors).view(-1))
         torch.cat(tensors, out=room.view(len(tensors) * len(like), *like.shape[1:]))
         return room
-
-    def store(self, key: str, targets: list[Tensor], values: Tensor, start: int) -> None:
-        """This spoils `values`."""
-        if self.dither:
-            self.dither.write(targets, values, key, start)
 
 
 def measure(block: Block) -> Tensor:
@@ -99,13 +92,13 @@ def measure(block: Block) -> Tensor:
 
 
 def update(block: Block, move: Move) -> Tensor:
-    room, columns = _Room(block, move.step), block.columns(move.buffers)
+    room, columns = _Room(block), block.columns(move.buffers)
     plain = move.plan.direction == "adam" and not (move.plan.filter or move.options.amsgrad)
-    fused = plain and room.device.type in HAS_FUSED_ADAM
-    return total(list((_adam if fused else _by_formulas)(columns, room, move)))
+    way = _adam if plain and room.device.type in HAS_FUSED_ADAM else _by_formulas
+    return total(list(way(columns, room, rounding.Dither(move.step, room.device), move)))
 
 
-def _by_formulas(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
+def _by_formulas(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) -> Iterator[Tensor]:
     def stacks(piece: Columns) -> Stacks:
         count, rows = len(piece["grad"]), piece["row" if move.plan.factor else "grad"][0].numel()
         flat = {key: room.flat(key, tensors) for key, tensors in piece.items()}
@@ -123,10 +116,10 @@ def _by_formulas(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
             yield directions.slope(held)
             for key, value in directions.update(held, whole or directions.totals(held, rows, move), move).items():
                 if key != "column" or start == pieces[-1][0]:  # which every piece reads
-                    room.store(key, piece[key], value, start)
+                    dither.write(piece[key], value, key, start)
 
 
-def _adam(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
+def _adam(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) -> Iterator[Tensor]:
     (lr, eps), (beta1, beta2) = move.folded(), move.plan.betas
     first, second = (move.plan.prefix + key for key in ("exp_avg", "exp_avg_sq"))
     in_place = columns["weight"][0].dtype == room.dtype and move.taken is None
@@ -164,4 +157,4 @@ def _adam(columns: Columns, room: _Room, move: Move) -> Iterator[Tensor]:
         for mean, weight in zip(held.get("average", ()), held["weight"], strict=False):
             mean.lerp_(weight, share)
         for key in () if in_place else flat:
-            room.store(key, piece[key], flat[key], start)
+            dither.write(piece[key], flat[key], key, start)
