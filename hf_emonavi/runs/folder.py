@@ -1,7 +1,7 @@
 """A run's output folder: whose it is, where to continue, and how the result enters it. First process only."""
 
+import contextlib
 import logging
-import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,9 +51,15 @@ class RunFolder:
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def unlock(self) -> None:
-        if self._created and os.listdir(self.path) == [".lock"]:  # The command was refused.
-            shutil.rmtree(self.path, ignore_errors=True)
+        if not self._lock.is_locked:
+            return
+        # While it is held: filelock tries again if the file that it has locked is gone. On Windows it deletes it.
+        with contextlib.suppress(OSError):
+            Path(self._lock.lock_file).unlink()
         self._lock.release()
+        if self._created:
+            with contextlib.suppress(OSError):
+                self.path.rmdir()  # It is empty only if the command was refused.
 
     def survey(self, identity: Identity, named: Path | None, overwrite: bool) -> Past:
         """Find where to continue, changing nothing. Refuses whatever would destroy or mix with another run."""

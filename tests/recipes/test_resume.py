@@ -127,6 +127,9 @@ def test_a_folder_in_use_is_refused(recipes, tmp_path):
     (tmp_path / "run").mkdir()
     with FileLock(tmp_path / "run/.lock"):
         assert "Another run is using" in recipes.error(max_steps=1)
+        assert (tmp_path / "run/.lock").exists()
+    recipes.other("merge", recipes(max_steps=1), "--output_dir", tmp_path / "copy")
+    assert not list(tmp_path.glob("*/.lock"))
 
 
 @pytest.mark.parametrize(

@@ -116,4 +116,4 @@ def outcome(run):
 
 def snapshot(folder):
     """Every file's bytes, to show that nothing changed."""
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
