@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 GREEN, DIM, RESET = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 NOT_SHOWN = ("train_file", "train_weights", "eval_file", "dataset_eval_split", "shard", "dpo_beta")
+OF_THE_MODEL = ("model_name_or_path", "model_revision", "trust_remote_code", "method")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -34,13 +35,17 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--train_file", nargs="+", action="extend", default=[], metavar="FILE", help="the same")
     parser.add_argument("--model_name_or_path", help="The model whose tokenizer and chat template to use.")
     parser.add_argument("--model_revision", help="A branch, tag or commit of a Hub model.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run the code that a model brings with it.")
+    parser.add_argument(
+        "--method", choices=("lora", "full"), default="lora", help="On some bases, lora (the default) adds an EOS."
+    )
     for entry in dataclasses.fields(DataOptions):
         if entry.name not in NOT_SHOWN:
             kind: Any = {"nargs": "?", "const": True, "type": _boolean} if entry.type is bool else {}
             kind |= {"type": int} if entry.type == int | None else {}
             parser.add_argument(f"--{entry.name}", default=entry.default, help=entry.metadata["help"], **kind)
     values = vars(parser.parse_intermixed_args(argv))
-    model, revision = values.pop("model_name_or_path"), values.pop("model_revision")
+    model = argparse.Namespace(**{key: values.pop(key) for key in OF_THE_MODEL})
     values["train_file"] += values.pop("files")
     if bool(values["train_file"]) == bool(values["dataset_name"]):
         parser.error("name either files or --dataset_name")
@@ -48,8 +53,9 @@ def main(argv: Sequence[str]) -> int:
     parts, held_out = find_parts(options, logger.warning)
     if held_out:
         logger.info("%s is held out, and not shown.", name_of(held_out))
-    if model:
-        _print_sequences(parts, options, model, revision)
+    if model.model_name_or_path:
+        with console.quiet_libraries():
+            _print_sequences(parts, options, model)
     else:
         if options.max_length or options.chat_template or options.last_turn_only:
             logger.warning("--max_length, --chat_template and --last_turn_only apply only with --model_name_or_path.")
@@ -84,20 +90,27 @@ def _print_rows(parts: Sequence[Part], options: DataOptions) -> None:
     logger.info("%s: %s rows%s%s.", name, f"{kept:,}", with_labels, left_out)
 
 
-def _print_sequences(parts: Sequence[Part], options: DataOptions, model: str, revision: str | None) -> None:
+def _print_sequences(parts: Sequence[Part], options: DataOptions, model: argparse.Namespace) -> None:
     # These take seconds to import.
     from hf_emonavi.data.sources import load_source
     from hf_emonavi.data.tokens import IGNORED
+    from hf_emonavi.models import stopping
     from hf_emonavi.models.base import LONGEST_CHAT, BaseModel
     from hf_emonavi.tasks.registry import choose
 
     source = load_source(parts, options.columns(), options.separator)
-    base = BaseModel(model, revision, max_length=options.max_length)
+    base = BaseModel(model.model_name_or_path, model.model_revision, None, options.max_length, model.trust_remote_code)
     if source.kind() == "chat" and not base.config.is_encoder_decoder:
         base.default_length = LONGEST_CHAT
     task = choose(source, base.config, options).for_rows(source, base.config, ())
+    examples = task.examples(source, base.tokenizer, base.max_length(), options)
+    if model.method == "lora" and task.plain_loss:
+        stops = task.stop_ids(base.tokenizer, source.kind() == "chat")
+        if (eos := stopping.missing_eos(base.generation_config(), stops)) is not None:
+            logger.info("The base stops only at %s, so LoRA ends each example with it.", base.tokenizer.decode([eos]))
+            examples = stopping.with_eos(examples, stops, eos, base.max_length())
     tokens, number = Counter[bool](), 0
-    for example in task.examples(source, base.tokenizer, base.max_length(), options):
+    for example in examples:
         for ids, labels, notes in task.sequences(example):
             trained, number = [label != IGNORED for label in labels], number + 1
             tokens.update(trained)

@@ -41,6 +41,12 @@ def settle_generation(model: Any, stops: Sequence[int]) -> None:
             setattr(config, name, None)
 
 
+def missing_eos(config: GenerationConfig, stops: Sequence[int]) -> int | None:
+    """The base's EOS, if an adapter would otherwise end its replies with a token at which the base goes on."""
+    usual = eos_ids(config)
+    return usual[0] if usual and stops and stops[0] not in usual else None
+
+
 def with_eos(examples: Dataset, stops: Sequence[int], eos: int, max_length: int) -> Dataset:
     """Follow an example's last end of turn with `eos`.
 

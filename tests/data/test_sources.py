@@ -165,14 +165,14 @@ def test_the_data_command_shows_the_trained_text_without_weights(tmp_path, capsy
     assert json.loads(printed.out.splitlines()[0]) == {
         "pieces": [
             {"text": f"{prompt}<start>assistant\n", "trained": False},
-            {"text": "Answer two.<end>", "trained": True},
+            {"text": "Answer two.<end><eos>", "trained": True},
         ]
     }
     assert "2 rows; 1 cut at --max_length 128" in printed.err
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert cli.main(argv) == 0
     coloured = capsys.readouterr().out
-    assert "assistant\n\x1b[32mAnswer two.<end>\x1b[0m" in coloured
+    assert "assistant\n\x1b[32mAnswer two.<end><eos>\x1b[0m" in coloured
     assert "\x1b[2J" not in coloured
     assert cli.main([*argv, "--chat_template", "smollm2"]) == 0
     assert "<|im_end|>, which is no token" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 
 import numpy as np
@@ -129,6 +130,16 @@ def test_chat_streams_and_remembers_until_it_is_reset(recipes, tmp_path, monkeyp
     assert "not a chat model" in recipes.messages
 
 
+@pytest.mark.parametrize(("recipe", "end"), [("lora", "<end><eos>"), ("full", "<end>")])
+def test_data_shows_the_tokens_that_a_recipe_trains_on_a_base_with_another_eos(recipes, rows, tmp_path, recipe, end):
+    model = tiny.save_model(tmp_path / "model", chat_template=tiny.CHAT_TEMPLATE)
+    shown = recipes.other("data", rows, "--model_name_or_path", model, "--method", recipe).splitlines()
+    assert {json.loads(line)["pieces"][-1]["text"].partition("<")[2] for line in shown} == {end[1:]}
+    tokens = re.search(r"([\d,]+) tokens, of which", recipes.messages)[1]
+    recipes(recipe, model_name_or_path=model, eval_file=rows, max_steps=1)
+    assert f"50 examples with {tokens} tokens" in recipes.messages
+
+
 def test_a_models_own_code_runs_only_if_it_is_trusted(recipes, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     model = tiny.save_model(tmp_path / "model")
@@ -140,6 +151,8 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(recipes, tmp_path, monkeyp
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     (model / "config.json").write_text(json.dumps(tiny.read_json(model / "config.json") | own))
     assert "add --trust_remote_code" in recipes.error(model_name_or_path=model)
+    recipes.other("data", recipes.data, "--model_name_or_path", model, status=1)
+    recipes.other("data", recipes.data, "--model_name_or_path", model, "--trust_remote_code")
     run = recipes(model_name_or_path=model, max_steps=1, trust_remote_code=True)
     recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "whole", status=1)
     recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "whole", "--trust_remote_code")
