@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from hf_emonavi import console
 from hf_emonavi.errors import UserError
+from hf_emonavi.recipes.identity import begun_revision
 from hf_emonavi.recipes.in_memory import as_files
 from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.recipes.layered import plan_stages, run_stages
@@ -69,12 +70,14 @@ def finetune(
         request = StopRequest()
         if method == "layered":
             shared, own = stages_from_keywords(_with_files(flags), list(map(_with_files, stages or ())))
+            first = plan_stages(shared, own)[0]
+            shared |= begun_revision(first.recipe, first.values | {"adapter": shared.get("adapter")})
             with _token(shared):
                 path = run_stages(plan_stages(shared, own), shared.get("adapter"), request)
         else:
             values = from_keywords(method, _with_files(flags))
             with _token(values):
-                job = prepare(method, values, Stage())
+                job = prepare(method, values | begun_revision(method, values), Stage())
                 execute(job, request)
             path = Path(job.args.output_dir)
     return Run(path, json.loads((path / RESULTS).read_bytes()))

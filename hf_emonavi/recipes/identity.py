@@ -3,15 +3,16 @@
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from transformers import TrainingArguments
 
 from hf_emonavi.data.tokens import tokenizer_digest
 from hf_emonavi.errors import UserError
-from hf_emonavi.models.base import folder_digest
+from hf_emonavi.models.base import commit_of, folder_digest
 from hf_emonavi.recipes.arguments import launched_with
 from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.options import LORA_DEFAULTS
+from hf_emonavi.recipes.options import LORA_DEFAULTS, default_output_dir
 from hf_emonavi.recipes.schedule import rows_per_step
 from hf_emonavi.recipes.trained import require_base
 from hf_emonavi.runs.records import Identity, Record, record_of
@@ -38,6 +39,16 @@ TRAINING_KEYS = (
 )
 # For these, leaving the flag out means something else than giving its default.
 GIVEN_KEYS = ("learning_rate", "lr_scheduler_type")
+
+
+def begun_revision(recipe: str, values: dict[str, Any]) -> dict[str, str]:
+    """The commit of a Hub model that the run, or its adapter, began with. A later commit is another model."""
+    own = None if values.get("overwrite_output_dir") else values.get("output_dir", default_output_dir(recipe))
+    folders = [] if values.get("model_revision") else [values.get("resume_from_checkpoint"), own, values.get("adapter")]
+    for folder in filter(None, folders):
+        if commit := commit_of(record_of(Path(folder).expanduser()).base, values.get("model_name_or_path", "")):
+            return {"model_revision": commit}
+    return {}
 
 
 def new_record(job: Job) -> Record:

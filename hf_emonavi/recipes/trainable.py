@@ -102,7 +102,7 @@ def _check_saving(model: Any, job: Job) -> None:
 
 def _four_bits(job: Job, dtype: str) -> dict[str, Any]:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("--load_in_4bit needs bitsandbytes: pip install '.[4bit]' in a clone.")
+        raise UserError("--load_in_4bit needs bitsandbytes: pip install bitsandbytes")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     device = job.args.device
     return {"quantization_config": config, "device_map": {"": "cpu" if device.type == "cpu" else device}}

@@ -123,6 +123,28 @@ def test_a_result_without_a_checkpoint_is_not_replaced(recipes):
     assert "no checkpoint to go on from" in recipes.error(max_steps=2)
 
 
+@pytest.mark.parametrize("recipe", ["lora", "layered"])
+def test_a_run_keeps_its_commit_when_the_model_on_the_hub_gets_a_new_one(recipes, tmp_path, monkeypatch, recipe):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    repository, commits = tmp_path / "hub/models--me--model", ["a" * 40, "b" * 40]
+    (repository / "refs").mkdir(parents=True)
+
+    def run(commit, length, out="run", **flags):
+        tiny.save_model(repository / "snapshots" / commits[commit], seed=commit)
+        (repository / "refs/main").write_text(commits[commit])
+        if recipe != "layered":
+            return recipes(recipe, out, model_name_or_path="me/model", max_steps=length, **flags)
+        (tmp_path / "stages.yaml").write_text(json.dumps({"stages": [{"name": name} for name in "12"[:length]]}))
+        flags |= {"config": tmp_path / "stages.yaml", "max_steps": 1}
+        return recipes(recipe, out, model_name_or_path="me/model", **flags) / str(length)
+
+    straight = tiny.outcome(run(0, 2, "straight"))
+    run(0, 1)
+    assert tiny.outcome(run(1, 2)) == straight
+    if recipe == "lora":
+        assert tiny.outcome(run(1, 2, overwrite_output_dir=True)) != straight
+
+
 def test_a_folder_in_use_is_refused(recipes, tmp_path):
     (tmp_path / "run").mkdir()
     with FileLock(tmp_path / "run/.lock"):
