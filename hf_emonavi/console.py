@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 
 # Warnings that ask nothing of the user. Two come from libraries that are merely installed.
@@ -72,7 +73,9 @@ def quiet_libraries() -> Iterator[None]:
     def no_bar(factory: type, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         return factory(*args, **kwargs | {"disable": True})
 
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        # PEFT says this at each save if it cannot reach the Hub. No recipe changes a vocabulary.
+        warnings.filterwarnings("ignore", "Could not find a config file in .* vocabulary was not modified")
         stack.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(no_bar))
         if not is_watched() and datasets.is_progress_bar_enabled():
             datasets.disable_progress_bars()

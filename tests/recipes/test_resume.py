@@ -123,6 +123,7 @@ def test_a_result_without_a_checkpoint_is_not_replaced(recipes):
     assert "no checkpoint to go on from" in recipes.error(max_steps=2)
 
 
+@pytest.mark.filterwarnings("error:Could not find a config file")
 @pytest.mark.parametrize("recipe", ["lora", "layered"])
 def test_a_run_keeps_its_commit_when_the_model_on_the_hub_gets_a_new_one(recipes, tmp_path, monkeypatch, recipe):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
