@@ -30,7 +30,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: $(BUILT_FROM) | $(BIN)/python
-	$(INSTALL) --editable .
+	$(INSTALL) --editable . 'transformers[serving]'
 	touch $@
 
 $(VENV)/.test: $(BUILT_FROM) | $(BIN)/python

@@ -38,4 +38,9 @@ def rows(count: int) -> list[dict[str, str]]:
 
 
 def write(path: Path, records: list[dict[str, str]]) -> None:
-    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    """As a chat on each line."""
+    chats = (
+        [{"role": "user", "content": record["prompt"]}, {"role": "assistant", "content": record["response"]}]
+        for record in records
+    )
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats), encoding="utf-8")
