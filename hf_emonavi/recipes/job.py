@@ -63,8 +63,7 @@ class Job:
         """The base's EOS, if an adapter would otherwise end its replies with a token at which the base goes on."""
         if not isinstance(self.options, LoraOptions) or not self.task.plain_loss or not (stops := self.stop_ids()):
             return None
-        usual = stopping.eos_ids(self.base.generation_config())
-        return usual[0] if usual and stops[0] not in usual else None
+        return stopping.missing_eos(self.base.generation_config(), stops)
 
     def teaching_eos(self) -> "Job":
         if (eos := self.missing_eos()) is None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -109,14 +109,7 @@ class LossTrainer(Trainer):
 
     def _learn(self, model: Any, rows: list[Example], labels: Tensor, last: bool, parts: list[Tensor] | None) -> None:
         """Add one pass's gradient, and its loss to `parts` unless it has been counted before."""
-        made, smoothing = self._passes.build(rows), self.args.label_smoothing_factor
-        with self._syncing(model, last), self._passes.running(made, smoothing):
-            with self.compute_loss_context_manager():
-                outputs = model(**made.inputs)
-            total = self._passes.scorer.losses(outputs.logits, made.targets, smoothing)[0]
-            if getattr(outputs, "aux_loss", None) is not None:
-                total = total + len(made.targets.ids) * _balancing_weight(self.model) * outputs.aux_loss
-            del outputs
+        with self._syncing(model, last), self._summed_loss(model, rows) as total:
             loss = total * self.args.world_size / labels  # The engines average over processes.
             if parts is None:
                 Accelerator.backward(self.accelerator, loss)  # Not the instance's, which reports the loss.
@@ -129,6 +122,19 @@ class LossTrainer(Trainer):
                 if last and self.args.world_size > 1 and self.accelerator.sync_gradients:
                     raise self._no_room("while the processes were exchanging gradients") from None
                 raise
+
+    @contextlib.contextmanager
+    def _summed_loss(self, model: Any, rows: list[Example]) -> Iterator[Tensor]:
+        """The forward pass. The backward pass runs inside this context."""
+        made, smoothing = self._passes.build(rows), self.args.label_smoothing_factor
+        with self._passes.running(made, smoothing):
+            with self.compute_loss_context_manager():
+                outputs = model(**made.inputs)
+            total = self._passes.scorer.losses(outputs.logits, made.targets, smoothing)[0]
+            if getattr(outputs, "aux_loss", None) is not None:
+                total = total + len(made.targets.ids) * _balancing_weight(self.model) * outputs.aux_loss
+            del outputs
+            yield total
 
     def _syncing(self, model: Any, last: bool) -> contextlib.ExitStack:
         """Only a batch's last pass may exchange gradients under DDP, or take DeepSpeed's step."""
@@ -152,7 +158,7 @@ class LossTrainer(Trainer):
                 scores: dict[int, Tensor] = {}
                 for rows in self._plan(examples):
                     scores |= dict(zip(map(id, rows), self._score(model, rows), strict=True))
-                counts = send(list(map(_label_count, examples)), self.args.device)
+                counts = send(list(map(self._job.task.count, examples)), self.args.device)
                 return None, torch.stack([scores[id(example)] for example in examples]), counts
             except torch.OutOfMemoryError:
                 pass
@@ -166,7 +172,7 @@ class LossTrainer(Trainer):
         each = self._passes.scorer.losses(logits, made.targets)[1]
         if self._classify:
             return torch.stack([each, (logits.argmax(-1) == made.targets.ids).float()], 1)
-        return torch.stack([part.sum() for part in each.split(list(map(_label_count, rows)))])[:, None]
+        return torch.stack([part.sum() for part in each.split(list(map(self._job.task.count, rows)))])[:, None]
 
     def _plan(self, examples: Sequence[Example]) -> list[list[Example]]:
         assert self._fit is not None
@@ -258,7 +264,3 @@ def _balancing_weight(model: Any) -> float:
     """What a mixture of experts multiplies its extra loss by."""
     owners, names = (model, model.config.get_text_config()), ("router_aux_loss_coef", "aux_loss_coef")
     return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
-
-
-def _label_count(example: Example) -> int:
-    return len(example["labels"]) - example["labels"].count(IGNORED)

@@ -1,45 +1,60 @@
-"""The Trainer for a task that brings its own loss. Each batch is one padded pass."""
+"""The Trainer for a task that brings its own loss. Its rows are grouped by length, in as many passes as fit."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_emonavi.data.batches import gather_rows
+from hf_emonavi.data.batches import Collator, Example
+from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.loss_trainer import LossTrainer
 from hf_emonavi.recipes.trainer import EmoNaviRecipeTrainer, RecipeTrainer
+from hf_emonavi.tasks.passes import Passes
 from hf_emonavi.trainer import is_emonavi
+
+
+class _Grouped(Passes):
+    """Only plans the passes: the task builds their inputs."""
+
+    def try_out(self, *_: Any, **__: Any) -> None:
+        """Nothing is packed or chunked."""
+
+    def plan(self, examples: Sequence[Any], budget: float, count: int | None = None) -> list[list[int]]:
+        """An example's length counts all its sequences, such as both replies of a pair."""
+        return super().plan([{"input_ids": [0] * example["length"]} for example in examples], budget, count)
 
 
 class _TaskLoss(LossTrainer):
     def __init__(self, *, model: Any, job: Job, **rest: Any) -> None:
+        if job.args.label_smoothing_factor:
+            raise UserError(f"--label_smoothing_factor does not apply to {job.task.title}.")
         super().__init__(model=model, job=job, **rest)
         self._task, self._pad = job.task, job.base.pad_token_id()
-        self._signature_columns, self.data_collator = job.corpus.train.column_names, gather_rows
-
-    def _counts(self, batch: dict[str, Any]) -> Tensor:
-        return torch.tensor(list(map(self._task.count, batch["rows"].examples)), device=self.args.device)
+        self._signature_columns = job.corpus.train.column_names
+        self._passes = _Grouped(model, Collator(self._pad, self._classify), job.args.device, job.args.torch_compile)
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
+        self._counted = []
         if not batch_samples:
             return None
-        count: Tensor = self.accelerator.reduce(torch.cat(list(map(self._counts, batch_samples))).sum(), "sum")
+        own = sum(self._task.count(example) for batch in batch_samples for example in batch["rows"].examples)
+        count: Tensor = self.accelerator.reduce(torch.tensor(own, device=device), "sum")
         return count
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):
-            self.optimizer.train()
-        with self.compute_loss_context_manager():
-            losses = self._task.score(model, inputs["rows"].examples, self._pad)[0]
-        loss: Tensor = losses.sum() * self.args.world_size / num_items_in_batch  # The engines average over processes.
-        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
-        return loss.detach()
+    @contextlib.contextmanager
+    def _summed_loss(self, model: Any, rows: list[Example]) -> Iterator[Tensor]:
+        yield self._losses(model, rows).sum()
 
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Any, ...]:
-        with torch.no_grad(), self.compute_loss_context_manager():
-            return None, self._task.score(model, inputs["rows"].examples, self._pad)[0][:, None], self._counts(inputs)
+    @torch.no_grad()
+    def _score(self, model: Any, rows: list[Example]) -> Tensor:
+        return self._losses(model, rows)[:, None]
+
+    def _losses(self, model: Any, rows: list[Example]) -> Tensor:
+        with self.compute_loss_context_manager():
+            return self._task.score(model, rows, self._pad)[0]
 
 
 class TaskTrainer(RecipeTrainer, _TaskLoss):

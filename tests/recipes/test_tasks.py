@@ -3,14 +3,18 @@
 import json
 import math
 import random
+import signal
 
 import pytest
 import torch
+from datasets import Dataset
 from torch.nn import functional
 
+from hf_emonavi.tasks.registry import TASKS
 from tests import launch
 from tests.recipes import forks, stock, tiny
 from tests.recipes.test_classification import run_the_cards_example
+from tests.recipes.test_resume import signal_during
 from tests.recipes.test_training import history
 
 
@@ -74,6 +78,7 @@ def scored_loss(model, tokenizer, row):
     return model(**tokenizer(row["text"], return_tensors="pt"), labels=torch.tensor([row["label"]])).loss, 1
 
 
+SGD = {"max_steps": 3, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.1}
 CASES = {
     "preference": ("llama", preferences, preference_loss, "preference_accuracy"),
     "seq2seq": ("t5", tiny.counting, seq2seq_loss, "loss"),
@@ -90,6 +95,13 @@ def files(tmp_path, task):
         "train_file": tiny.write_rows(tmp_path / "train.jsonl", rows(48)),
         "eval_file": tiny.write_rows(tmp_path / "held.jsonl", rows(7, seed=1)),
     }
+
+
+def without_dropout(flags):
+    config = flags["model_name_or_path"] / "config.json"
+    settings = {key: 0.0 if "dropout" in key else value for key, value in tiny.read_json(config).items()}
+    config.write_text(json.dumps(settings))
+    return flags
 
 
 @pytest.mark.parametrize("task", CASES)
@@ -122,25 +134,66 @@ def test_a_task_learns_resumes_and_reloads(recipes, tmp_path, task):
     assert len(shown.splitlines()) == (14 if task == "preference" else 7)
 
 
+@pytest.mark.parametrize("task", ["preference", "seq2seq"])
+def test_a_batch_that_does_not_fit_is_split_and_takes_the_same_steps(recipes, tmp_path, monkeypatch, task):
+    flags = without_dropout(files(tmp_path, task)) | SGD
+    whole, score = recipes("full", "whole", **flags), TASKS[task].score
+
+    def tight(self, model, examples, pad):
+        if model.training and len(examples) > 2:
+            raise torch.OutOfMemoryError
+        return score(self, model, examples, pad)
+
+    monkeypatch.setattr(TASKS[task], "score", tight)
+    split = recipes("full", "split", **flags)
+    assert "Out of memory. Going on" in recipes.messages
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert history(split, key) == pytest.approx(history(whole, key), rel=1e-4)
+
+
+def test_preferences_take_the_steps_of_trls_dpo_trainer(recipes, tmp_path):
+    trl = pytest.importorskip("trl")
+    model, rows = tiny.save_model(tmp_path / "model"), preferences(8)
+    flags = SGD | {"max_steps": 4, "use_cpu": True}
+    data = tiny.write_rows(tmp_path / "a.jsonl", rows)
+    run = recipes("full", model_name_or_path=model, train_file=data, eval_file=data, dpo_beta=0.3, **flags)
+    plain = {"bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
+    args = trl.DPOConfig(str(tmp_path / "trl"), beta=0.3, **plain, **flags)
+    rows = Dataset.from_list([row | {"prompt": row["prompt"] + "\n"} for row in rows])  # Our plain template.
+    trainer = trl.DPOTrainer(stock.load(model), None, args, train_dataset=rows, processing_class=tiny.make_tokenizer())
+    trainer.train()
+    for key in ("loss", "grad_norm"):
+        theirs = [entry[key] for entry in trainer.state.log_history if key in entry]
+        assert history(run, key) == pytest.approx(theirs, rel=1e-4)
+        assert theirs[-1] < 0.8 * theirs[0]
+    torch.testing.assert_close(stock.load(run).state_dict(), trainer.model.state_dict())
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_with_nothing_set_a_task_finds_its_rate_stops_and_resumes_exactly(recipes, tmp_path, monkeypatch, task):
+    """The held-out rows have wrong answers, so that learning soon stops helping them."""
+    flags, rows = files(tmp_path, task), CASES[task][1](16, seed=1)
+    key = [*rows[0]][-1]
+    wrong = [row | {key: other[key]} for row, other in zip(rows, [*rows[1:], rows[0]], strict=True)]
+    if task == "preference":
+        wrong[::2] = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[::2]]
+    tiny.write_rows(flags["eval_file"], tiny.noise(16) if task == "seq2seq" else wrong)
+    straight = tiny.outcome(recipes("full", "straight", **flags))
+    assert straight["stop_reason"].startswith("Stopped automatically")
+    assert "Rate: automatic" in (tmp_path / "straight/README.md").read_text()
+    with monkeypatch.context() as patch:
+        signal_during(straight["steps"] - 3, signal.SIGTERM, patch.setattr)
+        assert recipes.status("full", **flags) == 143
+    assert tiny.outcome(recipes("full", **flags)) == straight
+
+
 def on_each_rank(commands):
     return [forks.command(argv) for argv in commands]
 
 
 @pytest.mark.processes
 def test_two_processes_take_the_steps_of_one(recipes, tmp_path):
-    cases = {}
-    for task in CASES:
-        flags = files(tmp_path / task, task) | {
-            "max_steps": 3,
-            "logging_steps": 1,
-            "optim": "sgd",
-            "learning_rate": 0.1,
-        }
-        config = flags["model_name_or_path"] / "config.json"
-        config.write_text(
-            json.dumps({key: 0.0 if "dropout" in key else value for key, value in tiny.read_json(config).items()})
-        )
-        cases[task] = flags
+    cases = {task: without_dropout(files(tmp_path / task, task)) | SGD | {"tokens_per_pass": 32} for task in CASES}
     commands = [
         recipes.command("full", f"two-{task}", per_device_train_batch_size=4, **flags) for task, flags in cases.items()
     ]
@@ -194,6 +247,7 @@ def test_lists_of_labels_in_a_table(recipes, tmp_path):
         ([{"prompt": "a", "chosen": "b", "rejected": "b"}], {}, "both replies are the same"),
         ([{"text": "a", "label": "high"}], {"regression": True}, "line 1: the label 'high' is not a number"),
         ([{"prompt": "a", "response": "b"}], {"dpo_beta": 0.3}, "--dpo_beta does not apply"),
+        (preferences(8), {"label_smoothing_factor": 0.1}, "--label_smoothing_factor does not apply"),
         ([{"text": "a", "labels": ["x"]}, {"text": "b", "labels": "x"}], {}, "Train on one"),
     ],
 )
