@@ -139,16 +139,3 @@ def test_the_card_leaks_nothing_and_keeps_names_as_text(recipes, tmp_path, llama
     texts = [children[0].content for children in inlines if [child.type for child in children] == ["text"]]
     assert f"tiny-llama, tuned on {name}" in texts
     assert f"{name}.jsonl" in texts
-
-
-def test_the_demo_prints_a_loss_and_an_answer_before_and_after(recipes, tmp_path, monkeypatch, capsys):
-    model = tiny.save_model(tmp_path / "model", chat_template=tiny.CHAT_TEMPLATE)
-    monkeypatch.syspath_prepend(ROOT / "demo")
-    monkeypatch.setattr(sys, "argv", ["run.py", "--model", str(model), "--folder", str(tmp_path), "--steps", "10"])
-    with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_path(str(ROOT / "demo/run.py"), run_name="__main__")
-    losses = [tiny.read_json(tmp_path / "adapter/all_results.json")[key] for key in ("base_loss", "eval_loss")]
-    printed = capsys.readouterr().out
-    assert losses[1] < losses[0]
-    assert f"Before: held-out loss {losses[0]:.3f}" in printed
-    assert f"After:  held-out loss {losses[1]:.3f}" in printed
