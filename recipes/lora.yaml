@@ -5,7 +5,7 @@
 #
 # Keys are named as the flags, and flags win: add --lora_r 64 for a larger adapter.
 # A key here counts as set, so adding learning_rate turns the automatic rate off, and max_steps the automatic stop.
-# Encoders work as classifiers. For sequence-to-sequence models, use optim="emonavi" in your own Trainer.
+# The rows and the model choose the task (docs/reference/tasks.md).
 output_dir: runs/lora
 optim: emonavi
 lora_r: 16

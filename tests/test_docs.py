@@ -1,6 +1,12 @@
-"""The examples in the README and the docs run as written, and their links lead somewhere."""
+"""The examples in the README and the docs run as written, their links lead somewhere, and no flag is left out.
 
+Blocks marked `bash` hold `emonavi` commands, and are run. Those marked `sh` need another program or a GPU.
+"""
+
+import csv
+import dataclasses
 import io
+import json
 import re
 import shlex
 from pathlib import Path
@@ -10,20 +16,26 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from hf_emonavi import cli
+from hf_emonavi.recipes import options, schedule
+from hf_emonavi.runs import report
 from tests import tiny
 from tests.data.conftest import private_datasets_cache  # noqa: F401
-from tests.recipes import tiny as recipe_parts
+from tests.recipes import tiny as parts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STAND_INS = {CHAT_MODEL: "llama", "distilbert/distilbert-base-uncased": "distilbert", "google/flan-t5-small": "t5"}
+# The guides that go on from the README's run, and those that need several processes or a Trainer of the reader's.
+AFTER_A_RUN, TESTED_APART = ("evaluating", "serving"), ("distributed", "trainer")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+def blocks(page, language=r"\w+"):
+    return re.findall(rf"```({language})\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def run(page, **names):
-    (code,) = blocks(page, "python")
+    ((_, code),) = blocks(page, "python")
     exec(code, names)
     return names
 
@@ -33,23 +45,79 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    found = {name: parts.save_model(folder / kind, kind, parts.CHAT_TEMPLATE) for name, kind in STAND_INS.items()}
+    config = found[CHAT_MODEL] / "config.json"  # With room for a tool's schema.
+    config.write_text(json.dumps(parts.read_json(config) | {"max_position_embeddings": 768}))
+    return found | {"Qwen/Qwen2.5-0.5B-Instruct": "qwen2_5"}
+
+
+def example(page, key, count=10):
+    """The page's own row, with as many different prompts."""
+    row = json.dumps(json.loads(blocks(page, "json")[0][1]))
+    return [json.loads(row.replace(f'{key}": "', f'{key}": "{word} ', 1)) for word in parts.WORDS[:count]]
+
+
+@pytest.fixture
+def follow(models, monkeypatch, capsys):
+    """Runs blocks of a page in a folder with the files that the pages name, on tiny models, for an epoch at most."""
+    monkeypatch.setattr(schedule, "MAX_EPOCHS", 1)
+    monkeypatch.setattr(report, "_plot", lambda *_: "")
+    for name, rows in {
+        "chats": example("README.md", "content"),
+        "test": example("docs/guides/lora.md", "content", 2),
+        "calls": example("docs/guides/tools.md", "content", 3),
+        "pairs": example("docs/guides/preferences.md", "prompt"),
+        "summaries": example("docs/guides/seq2seq.md", "prompt"),
+    }.items():
+        parts.write_rows(Path(f"{name}.jsonl"), rows)
+    header, *rows = csv.reader(blocks("docs/guides/classifiers.md", "csv")[0][1].splitlines())
+    with open("intents.csv", "w", newline="") as file:
+        csv.writer(file).writerows([header, *([f"{w} {text}", label] for w in "abcde" for text, label in rows)])
+
+    def follow(found):
+        for language, text in found:
+            for name, stand_in in models.items():
+                text = text.replace(name, str(stand_in))
+            if language == "yaml":
+                Path(text.partition("\n")[0].removeprefix("# ")).write_text(text)
+            elif language == "python":
+                exec(text, {})
+            for line in text.replace("\\\n", "").splitlines() if language == "bash" else ():
+                program, command, *words = shlex.split(line, comments=True)
+                monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+                short = ["--max_new_tokens", "4"] * (command in ("chat", "generate"))
+                assert (program, cli.main([command, *words, *short])) == ("emonavi", 0), capsys.readouterr().err
+
+    return follow
+
+
+def test_the_readmes_commands_and_the_guides_that_go_on_from_them(follow):
+    follow(blocks("README.md", "bash"))
+    assert Path("whole/model.safetensors").is_file()
+    Path("whole").rename("from-the-readme")
+    for name in AFTER_A_RUN:
+        follow(blocks(f"docs/guides/{name}.md"))
+
+
+@pytest.mark.parametrize(
+    "name", sorted({page.stem for page in (ROOT / "docs/guides").glob("*.md")} - {*AFTER_A_RUN, *TESTED_APART})
+)
+def test_a_guides_examples(follow, name):
+    follow(blocks(f"docs/guides/{name}.md"))
+    assert list(Path().rglob("all_results.json"))
+
+
 def test_the_readmes_flag():
     model = tiny.model()
     run("README.md", Trainer=Trainer, TrainingArguments=TrainingArguments, model=model, data=tiny.rows(128))
     assert tiny.held_out_loss(model.cpu()) < 2  # from 3.47
 
 
-def test_the_readmes_commands(tmp_path, capsys):
-    model = recipe_parts.save_model(tmp_path / "model")
-    recipe_parts.write_rows(tmp_path / "rows.jsonl", recipe_parts.counting(40))
-    for line in blocks("README.md", "bash")[1].splitlines():
-        program, *words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
-        assert (program, cli.main(words)) == ("emonavi", 0), capsys.readouterr().err
-    assert run("docs/guides/lora.md")["model"].peft_config["default"].r == 16
-
-
 def test_the_readmes_make_targets_exist():
-    targets = re.findall(r"^make (\w+)", blocks("README.md", "bash")[0], re.MULTILINE)
+    targets = re.findall(r"^make (\w+)", blocks("README.md", "sh")[0][1], re.MULTILINE)
     assert targets == ["demo", "test"]
     assert all(f"\n{target}:" in (ROOT / "Makefile").read_text() for target in targets)
 
@@ -64,6 +132,28 @@ def test_the_tangent():
     assert (run("docs/reference/tangents.md")["result"].tangent["w"] > 0).all()
 
 
+def flags_in(text):
+    return set(re.findall(r"--([a-z]\w+)", text)) - {"help"}
+
+
+def test_the_reference_has_every_flag(capsys):
+    recipes, commands = (
+        flags_in((ROOT / f"docs/reference/{name}.md").read_text("utf-8")) for name in ("recipes", "commands")
+    )
+    assert {
+        entry.name for entry in dataclasses.fields(options.LayeredOptions)
+    } | options.CHANGED_DEFAULTS.keys() <= recipes
+    for command in ("data", "eval", "generate", "chat", "merge", "report"):
+        with pytest.raises(SystemExit):
+            cli.main([command, "--help"])
+        assert flags_in(capsys.readouterr().out) <= commands | (recipes if command in ("data", "eval") else set())
+
+
+def test_every_page_is_in_the_readmes_tables():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
@@ -72,16 +162,3 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-def test_the_guides_from_python_to_a_folded_model(tmp_path, capsys, monkeypatch):
-    model = recipe_parts.save_model(tmp_path / "model", chat_template=recipe_parts.CHAT_TEMPLATE)
-    recipe_parts.write_rows(tmp_path / "rows.jsonl", recipe_parts.counting(4))
-    (code,) = blocks("docs/guides/python.md", "python")
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)).replace("runs/sums", "runs/lora"), {})
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-    for line in "".join(
-        [*blocks("docs/guides/evaluating.md", "bash"), *blocks("docs/guides/serving.md", "bash")]
-    ).splitlines():
-        assert cli.main(shlex.split(line)[1:]) == 0, capsys.readouterr().err
-    assert (tmp_path / "whole/model.safetensors").is_file()
