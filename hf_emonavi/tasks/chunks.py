@@ -60,12 +60,12 @@ def token_losses(
     by_weights: list[Tensor] = []
     for part, target in zip(hidden.detach().split(size), ids.split(size), strict=True):
         logits = finish(forward(part.requires_grad_(wanted)))
-        loss, by_logits = _cross_entropy(logits.detach(), target, smoothing, wanted)
+        by_logits = logits.detach()
+        losses.append(_cross_entropy(by_logits, target, smoothing, wanted))
         if wanted:
             of_part, *of_weights = torch.autograd.grad(logits, [part, *weights], by_logits, materialize_grads=True)
             by_hidden.append(of_part)
             by_weights = list(map(Tensor.add_, by_weights, of_weights)) if by_weights else of_weights
-        losses.append(loss)
         del logits, by_logits
     each = torch.cat(losses)
     zero = each.new_zeros((1, 1, 1))
@@ -74,20 +74,19 @@ def token_losses(
     return zero, each
 
 
-def _cross_entropy(logits: Tensor, ids: Tensor, smoothing: float, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss, and the gradient of their sum. Autograd would make five fp32 tensors of the logits' size."""
+def _cross_entropy(logits: Tensor, ids: Tensor, smoothing: float, differentiate: bool) -> Tensor:
+    """Each row's loss. The gradient of their sum overwrites the logits: autograd would make five fp32 copies."""
     classes = logits.shape[-1]
     rows = max(1, CACHED_LOGITS // classes) if logits.is_cpu else len(logits)
-    losses, gradient = [], torch.empty_like(logits) if differentiate else None
-    for start in range(0, len(logits), rows):
-        target = ids[start : start + rows, None]
-        logs = logits[start : start + rows].log_softmax(-1, dtype=torch.float32)
+    losses = []
+    for part, target in zip(logits.split(rows), ids[:, None].split(rows), strict=True):
+        logs = part.log_softmax(-1, dtype=torch.float32)
         loss = -logs.gather(1, target)[:, 0]
         losses.append(loss.lerp(-logs.mean(-1), smoothing) if smoothing else loss)
-        if gradient is not None:
+        if differentiate:
             logs.exp_().scatter_add_(1, target, torch.full_like(target, smoothing - 1, dtype=logs.dtype))
-            gradient[start : start + rows] = logs.sub_(smoothing / classes) if smoothing else logs
-    return torch.cat(losses), gradient
+            part.copy_(logs.sub_(smoothing / classes) if smoothing else logs)
+    return torch.cat(losses)
 
 
 class _Differentiated(torch.autograd.Function):

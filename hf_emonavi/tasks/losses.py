@@ -43,7 +43,7 @@ class Scorer:
 
     @contextlib.contextmanager
     def sparing(self, targets: Targets, smoothing: float = 0.0) -> Iterator[None]:
-        """Give the output layer only the positions that carry a loss, as one row, or in chunks if they are many."""
+        """Give the output layer only the positions with a loss: in chunks if `finish` is known, or else as one row."""
         self._selected, self._chunked = False, None
         if self._head is None:
             yield
@@ -55,7 +55,7 @@ class Scorer:
             if hidden.shape[:-1] != targets.shape:
                 return stock(hidden, *args, **kwargs)
             self._selected, hidden = True, hidden.flatten(0, -2).index_select(0, targets.places)
-            if finish is None or len(hidden) <= finish.tokens_per_chunk(hidden.device):
+            if finish is None or not len(hidden):
                 return stock(hidden[None], *args, **kwargs)
             carrier, self._chunked = chunks.token_losses(stock, head, finish, hidden, targets.ids, smoothing)
             return carrier

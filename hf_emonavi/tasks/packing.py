@@ -35,6 +35,7 @@ class Layout:
         self.rests = [length - shared for length in lengths]
         self.starts = list(itertools.accumulate(self.rests, initial=shared))
         self.in_blocks = device.type == "cpu" and max(lengths) <= LONGEST_IN_BLOCKS
+        self.causal_mask = functools.cache(_causal_mask)  # Every layer asks for the same ones.
 
     def positions(self) -> Tensor:
         rests = (torch.arange(self.shared, self.shared + rest) for rest in self.rests)
@@ -88,6 +89,8 @@ def packed_attention(
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float) -> Tensor:
     """Plain matrix products. On a CPU in bf16 they take a third to a half of the time of torch's fused kernel."""
     sizes = [layout.shared, *layout.rests, layout.size - layout.starts[-1]]
+    # The softmax is the same without the keys' mean, and scores near 0 lose less to rounding.
+    key = key - key.detach().mean(1, keepdim=True)
     # Under autocast, a rotary embedding may have left the queries and keys in a wider type than the values.
     queries, keys, values = (states.to(value.dtype).split(sizes, 1) for states in (query, key, value))
     outputs = []
@@ -96,13 +99,11 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale:
             continue
         if at and layout.shared:
             seen, carried = torch.cat([keys[0], seen], 1), torch.cat([values[0], carried], 1)
-        # The softmax is the same without the keys' mean, and scores near 0 lose less to rounding.
-        seen = seen - seen.detach().mean(1, keepdim=True)
         end = seen.shape[1] - sizes[at]
         for block in own.split(BLOCK, 1):
             heads, count, _ = block.shape
             end += count
-            mask = _causal_mask(count, end, heads // len(seen), block.dtype)
+            mask = layout.causal_mask(count, end, heads // len(seen), block.dtype)
             grouped = block.reshape(len(seen), -1, block.shape[-1])  # The heads that share a key share a product.
             weights = torch.baddbmm(mask, grouped, seen[:, :end].transpose(1, 2), alpha=scale).softmax(-1)
             output = functional.dropout(weights, dropout) @ carried[:, :end]
