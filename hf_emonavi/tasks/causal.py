@@ -5,13 +5,14 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from accelerate.utils import extract_model_from_parallel, is_compiled_module
 from datasets import Dataset
 from jinja2 import TemplateError
 from torch import Tensor
-from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 
+from hf_emonavi.data.batches import Collator
 from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.corpus import Corpus, build_corpus
 from hf_emonavi.data.options import DataOptions
@@ -20,7 +21,9 @@ from hf_emonavi.data.tokens import IGNORED, Encoder, take, tokenize
 from hf_emonavi.errors import UserError
 from hf_emonavi.tasks.chat import settle_template
 from hf_emonavi.tasks.generation import Exchange, complete, decoded, judge_replies, spread
-from hf_emonavi.tasks.task import Answer, Decoding, Example, Findings, Prompt, Task, inputs_of, padded
+from hf_emonavi.tasks.losses import Scorer, Targets
+from hf_emonavi.tasks.packing import send
+from hf_emonavi.tasks.task import Answer, Decoding, Example, Findings, Prompt, Task
 
 logger = logging.getLogger(__name__)
 
@@ -121,11 +124,14 @@ class Causal(Task):
 
 def reply_losses(model: Any, ids: Sequence[list[int]], labels: Sequence[list[int]], pad: int) -> Tensor:
     """For each sequence, minus the log of the probability of its labelled tokens."""
-    logits = model(**inputs_of(ids, pad, model), use_cache=False).logits[:, :-1]
-    targets = padded(labels, IGNORED, model)[:, 1:]
-    wanted = targets != IGNORED
-    each = functional.cross_entropy(logits[wanted].float(), targets[wanted], reduction="none")
-    return each.new_zeros(targets.shape).masked_scatter(wanted, each).sum(1)
+    batch = Collator(pad)([{"input_ids": row, "labels": own} for row, own in zip(ids, labels, strict=True)])
+    head = None if is_compiled_module(model) else extract_model_from_parallel(model).get_output_embeddings()
+    device = next(model.parameters()).device
+    targets, scorer = Targets.of(batch["labels"], device), Scorer(head)
+    with scorer.sparing(targets):  # No token attends to the padding after it, so there is no mask.
+        logits = model(input_ids=send(batch["input_ids"], device), use_cache=False).logits
+    each = scorer.losses(logits, targets)[1]
+    return each.new_zeros(batch["labels"].numel()).index_copy(0, targets.places, each).view(targets.shape).sum(1)
 
 
 def _exchanges(example: Example) -> Iterator[Exchange]:
