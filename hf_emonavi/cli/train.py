@@ -1,5 +1,8 @@
 """`emonavi lora`, `full` and `layered`: flags to a call of `finetune()`."""
 
+import functools
+import gc
+import importlib
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -43,10 +46,22 @@ def short_help(recipe: str) -> str:
     )
 
 
+@functools.cache
+def _import_libraries() -> None:
+    """They make millions of objects that live for good. Searching those for garbage takes a fifth of the time."""
+    gc.disable()
+    try:
+        importlib.import_module("hf_emonavi.recipes.finetune")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def run(recipe: str, argv: Sequence[str]) -> int:
     if not argv or {"-h", "--help"} & set(argv):
         print(short_help(recipe))
         raise SystemExit(0 if argv else 2)
+    _import_libraries()
     from hf_emonavi.cli.launch import launch
     from hf_emonavi.recipes.finetune import finetune
     from hf_emonavi.recipes.layered import plan_stages
