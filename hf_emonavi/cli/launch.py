@@ -81,8 +81,6 @@ def launcher_flags(recipe: str, values: dict[str, Any]) -> list[str] | None:
 
 
 def _choose_engine(options: Options) -> tuple[str, str]:
-    if getattr(options, "load_in_4bit", False):
-        return "ddp", ", which 4-bit weights need"
     adapter = adapters.read_config(Path(locate(options.adapter))) if options.adapter else {}
     name = options.model_name_or_path or adapter["base_model_name_or_path"]
     base = BaseModel(name, options.model_revision, trust_remote_code=options.trust_remote_code)
@@ -92,7 +90,8 @@ def _choose_engine(options: Options) -> tuple[str, str]:
         return "ddp", ""
     lora = isinstance(options, LoraOptions) and getattr(options, "method", "lora") != "full"
     rank = (getattr(options, "lora_r", None) or adapter.get("r", 16)) if lora else None
-    needed = fit.Need(base.skeleton(task), options.dtype, "bf16", rank).to_train(options.max_length or 1024)
+    need = fit.Need(base.skeleton(task), options.dtype, "bf16", rank, lora and getattr(options, "load_in_4bit", False))
+    needed = need.to_train(options.max_length or 1024)
     room = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count()))
     sizes = f"about {needed / fit.GB:,.0f} GB on GPUs of {room / fit.GB:,.0f} GB"
     if needed <= fit.USABLE * room:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EvalPrediction, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_emonavi.recipes import resharding
+from hf_emonavi.recipes.loss_trainer import LossTrainer
 from hf_emonavi.recipes.schedule import Guidance
 from hf_emonavi.runs.checkpoints import Checkpoint
 from hf_emonavi.trainer import find_optimizer
@@ -16,48 +18,52 @@ from hf_emonavi.trainer.guide import Guide
 
 logger = logging.getLogger(__name__)
 
+FILE = "best-average-{}.pt"  # One for each shard of the weights.
+
 
 class Guiding(TrainerCallback):
-    def __init__(self, trainer: Any, guidance: Guidance, start: Checkpoint | None) -> None:
+    def __init__(self, trainer: LossTrainer, guidance: Guidance, start: Checkpoint | None) -> None:
         self._trainer, self._guidance, self._start = trainer, guidance, start
-        sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        self._shards = trainer.args.world_size if sharded else 1
-        self._file = f"best-average-{trainer.args.process_index % self._shards}.pt"
+        self._shards = trainer.args.world_size if trainer.sharded else 1
+        self._file = FILE.format(trainer.args.process_index % self._shards)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         optimizer = find_optimizer(self._trainer)
         assert optimizer is not None
         self._guide = Guide(optimizer, self._measure, self._guidance.batches)
-        if self._start and self._start.marker.get("guide") == self.marker():
-            self._guide.load(self._start.path / self._file)
-        elif self._start:
-            logger.warning("The checkpoint holds no best model that fits this run. Choosing among later ones.")
+        if self._start:
+            self._load(self._start.path, self._start.marker.get("guide", {}))
 
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def _load(self, checkpoint: Path, marker: dict[str, int]) -> None:
+        if marker.get("rows") != len(self._guidance.rows):
+            logger.warning("The checkpoint holds no best model that fits this run. Choosing among later ones.")
+        elif marker["shards"] == self._shards:
+            self._guide.load(checkpoint / self._file)
+        else:
+            files = [checkpoint / FILE.format(shard) for shard in range(marker["shards"])]
+            self._guide.load_shards(files, lambda shares: resharding.own_share(shares, self._trainer, checkpoint))
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step == 0:
             self._guide.after(0)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if (back := self._guide.after(state.global_step)) is not None:
             logger.info("The held-out loss has risen. Going on from the weights of step %d, more slowly.", back)
+            self._trainer.looks.pop(state.global_step, None)  # This step's weights are others now.
 
     def _measure(self) -> Tensor:
-        trainer, found = self._trainer, []
-        compute, asked = trainer.compute_metrics, copy.copy(trainer.control)
-
-        def keep_rows(rows: EvalPrediction) -> Any:
-            found.append(torch.as_tensor(rows.predictions)[:, 0].double())
-            return compute(rows)
-
-        trainer.compute_metrics = keep_rows
-        try:
-            trainer.evaluate(self._guidance.rows, metric_key_prefix="eval" if self._guidance.alone else "guide")
-        finally:
-            trainer.compute_metrics = compute
+        trainer, asked = self._trainer, copy.copy(self._trainer.control)
+        if self._guidance.alone:
+            trainer.evaluate()
+            scores = trainer.looks[trainer.state.global_step]
+        else:
+            scores = trainer.score(self._guidance.rows)
+            trainer.log(scores.means("guide_"))
         # Trainer takes any evaluation for the one that this step had asked for, and for its line in the log.
         trainer.control.should_log |= asked.should_log
         trainer.control.should_evaluate |= asked.should_evaluate
-        return found[0]
+        return torch.as_tensor(scores.losses, dtype=torch.float64)
 
     def finish(self, lowest: bool) -> int:
         return self._guide.finish(self._trainer.state.global_step, lowest)

@@ -108,7 +108,7 @@ def _identity(job: Job, model: str) -> Identity:
 
 
 def engine(args: TrainingArguments) -> str:
-    """The layout of a checkpoint. All but ZeRO's suit any number of processes."""
+    """The layout of a checkpoint. Each suits any number of processes."""
     if args.deepspeed_plugin is not None:
         return f"ZeRO-{args.deepspeed_plugin.zero_stage} on {args.world_size} processes"
     if args.fsdp or launched_with("fsdp"):

@@ -110,7 +110,7 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
     options, given = split(recipe, values)
     options = _settle_adapter(options)
     args = build_arguments(recipe, given)
-    _check_engine(options, args, given)
+    _check_engine(options, args)
     with args.main_process_first(desc="reading the data"):
         train, held_out = read_sources(options)
         base = BaseModel(
@@ -179,11 +179,11 @@ def _same_setting(asked: Any, value: Any) -> bool:
     return asked == ["all-linear"] or {name.split(".")[-1] for name in asked} == {name.split(".")[-1] for name in value}
 
 
-def _check_engine(options: Options, args: TrainingArguments, given: dict[str, Any]) -> None:
+def _check_engine(options: Options, args: TrainingArguments) -> None:
     if not isinstance(options, LoraOptions):
         return
-    if options.load_in_4bit and sharding_requested(given):
-        raise UserError("--load_in_4bit works on one process or under DDP, not under FSDP or DeepSpeed.")
+    if options.load_in_4bit and args.deepspeed_plugin is not None:
+        raise UserError("--load_in_4bit does not work under DeepSpeed. To shard 4-bit weights, use --engine fsdp2.")
     if options.blocks != "all" and args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:
         raise UserError("ZeRO-3 does not save an adapter's frozen layers, so LoRA there needs --blocks all.")
 

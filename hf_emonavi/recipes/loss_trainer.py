@@ -13,15 +13,15 @@ from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import BatchSampler
-from transformers import Trainer
+from transformers import EvalPrediction, Trainer
 
 from hf_emonavi.data.batches import Collator, EvenBatches, Example, gather_rows
 from hf_emonavi.data.tokens import IGNORED, column
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes import memory
 from hf_emonavi.recipes.job import Job
-from hf_emonavi.tasks import losses
 from hf_emonavi.tasks.fused_lora import streamline_adapters
+from hf_emonavi.tasks.losses import RowScores
 from hf_emonavi.tasks.packing import send
 from hf_emonavi.tasks.passes import Passes
 
@@ -47,19 +47,27 @@ class LossTrainer(Trainer):
             eval_dataset=eval_dataset,
             processing_class=job.base.tokenizer,
             data_collator=gather_rows,
-            compute_metrics=losses.mean_scores,
+            compute_metrics=self._keep_scores,
         )
         self._signature_columns = ["input_ids", "labels"]
         self._job, self._classify = job, bool(job.corpus.labels)
         collator = Collator(job.base.pad_token_id(), self._classify)
         self._passes = Passes(model, collator, args.device, plain=args.torch_compile)
         self._longest = int(max(column(part, "length").max() for part in (job.corpus.train, job.corpus.held_out)))
-        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        self.sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         # These communicate in every pass, so all processes must make the same number.
-        self._in_lockstep = self._sharded or bool(getattr(args, "ddp_static_graph", None) and args.world_size > 1)
+        self._in_lockstep = self.sharded or bool(getattr(args, "ddp_static_graph", None) and args.world_size > 1)
+        self._autocasts = self.is_fsdp_enabled and getattr(job.options, "load_in_4bit", False)
+        if self._autocasts:  # FSDP2 would cast the floats that hold the 4-bit codes.
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = None
         self._fit: memory.Plan | None = None
+        self.looks: dict[int, RowScores] = {}  # What `evaluate` has found at each step, since this process began.
         self._counted: list[Example] = []  # The rows of this step whose loss the optimizer has been given.
-        streamline_adapters(model, args.mixed_precision != "no", fuse=not (self._sharded or args.torch_compile))
+        streamline_adapters(model, args.mixed_precision != "no", fuse=not (self.sharded or args.torch_compile))
+
+    def autocast_smart_context_manager(self, *_: Any, **__: Any) -> Any:
+        """Accelerate has wrapped the model's `forward` in autocast, unless the engine is to cast the weights."""
+        return self.accelerator.autocast() if self._autocasts else contextlib.nullcontext()
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
@@ -146,6 +154,24 @@ class LossTrainer(Trainer):
             stack.enter_context(self.accelerator.no_sync(model))
         return stack
 
+    def _keep_scores(self, rows: EvalPrediction) -> dict[str, float]:
+        self._scores = RowScores(rows.predictions, rows.label_ids)
+        return self._scores.means()
+
+    def evaluate(self, *, ignore_keys: list[str] | None = None) -> dict[str, float]:
+        """The watched rows only: with persistent workers, Trainer would score those whatever it was given."""
+        # Starting a DataLoader draws a random number, which would change the dropout of every later step.
+        with torch.random.fork_rng(devices=[]):
+            metrics = dict(super().evaluate(ignore_keys=ignore_keys))
+        self.looks[self.state.global_step] = self._scores
+        return metrics
+
+    def score(self, examples: Dataset) -> RowScores:
+        """Any rows, on every process, and with no line in the log."""
+        with torch.random.fork_rng(devices=[]):
+            self.predict(examples)
+        return self._scores
+
     def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Any, ...]:
         """For each row its summed loss, with a hit or a miss for a classifier, and its number of labels.
 
@@ -189,12 +215,12 @@ class LossTrainer(Trainer):
         half = args.mixed_precision != "no" or self.model.dtype != torch.float32
         with self.accelerator.autocast():
             flash = half and options.attn_implementation is None
-            self._passes.try_out(model if self._sharded else self.model, flash, self._sharded)
+            self._passes.try_out(model if self.sharded else self.model, flash, self.sharded)
         trained = sum(
             weight.numel() * weight.element_size() for weight in self.model.parameters() if weight.requires_grad
         )
         # DeepSpeed has allocated its state by now. Others do so at their first step.
-        state = 0 if self.is_deepspeed_enabled else memory.COPIES * trained / (args.world_size if self._sharded else 1)
+        state = 0 if self.is_deepspeed_enabled else memory.COPIES * trained / (args.world_size if self.sharded else 1)
         free = memory.free_bytes(args.device) - state
         if args.world_size > 1:
             free = float(self.accelerator.gather(torch.tensor([free], device=args.device)).min())
@@ -216,8 +242,8 @@ class LossTrainer(Trainer):
         return None if self.model.supports_gradient_checkpointing else False
 
     def _use(self, fit: memory.Plan) -> None:
-        self._fit = fit
-        if fit.checkpointing and self._checkpointing_choice() is None and not self.model.is_gradient_checkpointing:
+        already, self._fit = self._fit is not None and self._fit.checkpointing, fit
+        if fit.checkpointing and not already and self._checkpointing_choice() is None:
             name = next(f"{name}_enable" for name in CHECKPOINTING if hasattr(self.model, f"{name}_enable"))
             getattr(self.model, name)({"use_reentrant": False})
 

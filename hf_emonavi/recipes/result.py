@@ -42,9 +42,9 @@ def stage_result(
     path: Path,
 ) -> Result:
     """Write all of the result into `path`."""
-    section = card_section(trainer)  # Before the last evaluation, which the stop rule takes for part of the run.
+    section = card_section(trainer)
     results, after = _measure(trainer, metrics, job, schedule, baseline, out_of_time)
-    before = baseline.before
+    before = baseline.before()
     record = dataclasses.replace(record, history=[*record.history, _history_line(job, results)])
 
     def write_the_rest() -> None:
@@ -94,12 +94,10 @@ def _measure(
     if out_of_time:
         reason = f"Stopped at step {state.global_step}, the time limit. The same command goes on from there."
     step = trainer.result_step
-    known = {entry["step"]: entry for entry in state.log_history if "eval_loss" in entry}
-    if step in known and step > trainer.first_step and len(schedule.watched) == len(corpus.held_out):
-        scores = known[step]
-    else:
-        scores = trainer.evaluate(by_length(corpus.held_out))
-    after, before = baseline.measure(scores), baseline.before
+    after, before = baseline.measure(step), baseline.before()
+    if not (step in trainer.looks and step > 0 and schedule.unwatched is None):  # Or else the log has it already.
+        accuracy = {f"eval_{name}": value for name, value in after.findings.scores.items() if name == "accuracy"}
+        trainer.log({"eval_loss": after.loss, **accuracy})
     results = {
         **{f"eval_{name}": value for name, value in after.numbers().items()},
         **{f"base_{name}": value for name, value in (before.numbers() if before else {}).items()},
@@ -114,7 +112,7 @@ def _measure(
         results |= {key: metrics[key] for key in ("train_loss", "train_runtime")}
     if earlier := job.stage.held_out:
         results["earlier_stages"] = {
-            name: trainer.predict(by_length(examples)).metrics["test_loss"] for name, examples in earlier.items()
+            name: trainer.score(by_length(examples)).means()["loss"] for name, examples in earlier.items()
         }
     return results, after
 

@@ -1,6 +1,7 @@
 """Run a recipe from start to finish, or from wherever the same command left it."""
 
 import dataclasses
+import functools
 import json
 import logging
 import shlex
@@ -81,6 +82,11 @@ def _goal(schedule: Schedule) -> dict[str, Any]:
     return {"max_steps": schedule.max_steps, "auto_stop": schedule.auto_stop, "keep_best": schedule.keep_best}
 
 
+def _layout(record: Record) -> str:
+    """The engine without its number of processes, as a checkpoint suits any."""
+    return str(record.engine).partition(" on ")[0]
+
+
 def _is_finished(past: Past, schedule: Schedule, folder: RunFolder, record: Record) -> bool:
     """Whether the result is there already. Refuses a goal that cannot be reached without destroying something."""
     finished, files = (past.record.finished, past.record.files) if past.record else (None, {})
@@ -91,7 +97,7 @@ def _is_finished(past: Past, schedule: Schedule, folder: RunFolder, record: Reco
     if past.checkpoint is None:
         if finished:
             raise UserError(f"{folder.path} holds a finished run, and no checkpoint to go on from. {CHOICES}")
-    elif past.checkpoint.record.engine != record.engine:
+    elif _layout(past.checkpoint.record) != _layout(record):
         raise UserError(
             f"{past.checkpoint.path} was saved under {past.checkpoint.record.engine}, and cannot be continued "
             f"under {record.engine}. {CHOICES}"
@@ -111,14 +117,15 @@ def _train(job: Job, schedule: Schedule, folder: RunFolder, record: Record, past
     job, schedule = _with_start(job, schedule, model)
     trainer = trainer_class(job)(model=model, job=job, schedule=schedule, record=record.stored(), start=past.checkpoint)
     Progress(ceiling=schedule.auto_stop, bar=not job.given.get("disable_tqdm")).replace_stock(trainer)
-    trainer.add_callback(baseline := Baseline(trainer, job, start, schedule))
+    baseline = Baseline(trainer, job, start)
     limit = TimeLimit(request.began + (job.options.seconds() or 0), trainer.accelerator)
     if job.options.time_limit:
         trainer.add_callback(limit)
     if start:
         logger.info("Continuing from %s.", start)
     with request:
-        metrics = trainer.train_until_stopped(request, lambda: folder.begin(record, job.options.overwrite_output_dir))
+        begin = functools.partial(folder.begin, record, job.options.overwrite_output_dir)
+        metrics = trainer.train_until_stopped(request, begin, baseline)
         result = stage_result(trainer, metrics, job, schedule, record, baseline, limit.reached, folder.staging)
         published = on_first(
             lambda: _publish(folder, result, schedule, OUT_OF_TIME if limit.reached else _goal(schedule))
@@ -143,7 +150,8 @@ def _with_start(job: Job, schedule: Schedule, model: Any) -> tuple[Job, Schedule
         return take(held_out, [places[digest([example])] for example in chosen])
 
     guidance = schedule.guidance and dataclasses.replace(schedule.guidance, rows=same(schedule.guidance.rows))
-    return noted, dataclasses.replace(schedule, watched=same(schedule.watched), guidance=guidance)
+    unwatched = schedule.unwatched and same(schedule.unwatched)
+    return noted, dataclasses.replace(schedule, watched=same(schedule.watched), unwatched=unwatched, guidance=guidance)
 
 
 def _publish(folder: RunFolder, result: Result, schedule: Schedule, goal: dict[str, Any]) -> bool:

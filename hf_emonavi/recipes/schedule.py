@@ -47,6 +47,7 @@ class Schedule:
     keep_best: bool
     open_ended: bool  # The user gave no length, so max_steps is a ceiling.
     watched: Dataset  # The held-out examples that are evaluated during training.
+    unwatched: Dataset | None  # The others, which are scored only for the base and for the result.
     guidance: Guidance | None
 
 
@@ -126,7 +127,9 @@ def plan_schedule(
         logger.info("Evaluating %d of %d held-out examples every %d steps.", *counts)
     if guidance:
         logger.info("%d of %d held-out examples guide the rate.", len(guidance.rows), len(corpus.held_out))
-    return Schedule(max_steps, auto_stop, keep_best, open_ended, by_length(watched), guidance)
+    parts = np.split(_shuffled(corpus.held_out), [len(watched)])
+    watched, unwatched = (by_length(take(corpus.held_out, part)) if len(part) else None for part in parts)
+    return Schedule(max_steps, auto_stop, keep_best, open_ended, watched, unwatched, guidance)
 
 
 def _guidance(
@@ -151,10 +154,15 @@ def _steps(interval: float, max_steps: int) -> int:
 def _sample(corpus: Corpus) -> Dataset:
     """As many held-out examples as can be evaluated twice an epoch. Any rarer, and overfitting is seen too late."""
     size = max(FEWEST, len(corpus.train) // (2 * TRAINING_PER_EVALUATION))
-    if len(corpus.held_out) <= 1.5 * size:  # A sample costs one more evaluation, of them all, at the end.
+    if len(corpus.held_out) <= 1.5 * size:  # A sample would save little.
         return corpus.held_out
     return _some(corpus.held_out, size)
 
 
 def _some(examples: Dataset, size: int) -> Dataset:
-    return take(examples, np.random.RandomState(0).permutation(len(examples))[:size])
+    return take(examples, _shuffled(examples)[:size])
+
+
+def _shuffled(examples: Dataset) -> NDArray[Any]:
+    """Every sample is a beginning of this order."""
+    return np.random.RandomState(0).permutation(len(examples))

@@ -29,7 +29,7 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     lora = options if isinstance(options, LoraOptions) else None
     _check_room(job, lora)
     dtype = weights_dtype(options.dtype, lora is not None, job.args.mixed_precision)
-    extra = _four_bits(job, dtype) if lora and lora.load_in_4bit else {}
+    extra = _four_bits(job, lora, dtype) if lora and lora.load_in_4bit else {}
     extra["attn_implementation"] = options.attn_implementation
     model, fresh = base.load(job.task, _is_whole(job, checkpoint), dtype=getattr(torch, dtype), **extra)
     heads = job.task.heads(model, fresh)
@@ -56,12 +56,17 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
 
 
 def _check_room(job: Job, lora: LoraOptions | None) -> None:
-    args, count = job.args, job.base.block_count()
+    args = job.args
     if args.deepspeed_plugin is None:  # It may keep the optimizer's state elsewhere.
-        share = 1 if job.options.blocks == "all" else len(blocks.choose(job.options.blocks, count)) / count / 2
-        rank, four_bits = (lora.lora_r, lora.load_in_4bit) if lora else (None, False)
-        need = fit.Need(job.skeleton(), job.options.dtype, args.mixed_precision, rank, four_bits, share)
-        fit.require_fit(need, job.base.origin, args.device, args.world_size if sharding_requested(job.given) else 1)
+        shards = args.world_size if sharding_requested(job.given) else 1
+        fit.require_fit(_need(job, lora), job.base.origin, args.device, shards)
+
+
+def _need(job: Job, lora: LoraOptions | None) -> fit.Need:
+    count = job.base.block_count()
+    share = 1 if job.options.blocks == "all" else len(blocks.choose(job.options.blocks, count)) / count / 2
+    rank, four_bits = (lora.lora_r, lora.load_in_4bit) if lora else (None, False)
+    return fit.Need(job.skeleton(), job.options.dtype, job.args.mixed_precision, rank, four_bits, share)
 
 
 def _is_whole(job: Job, checkpoint: Path | None) -> bool:
@@ -100,12 +105,16 @@ def _check_saving(model: Any, job: Job) -> None:
             ) from None
 
 
-def _four_bits(job: Job, dtype: str) -> dict[str, Any]:
+def _four_bits(job: Job, lora: LoraOptions, dtype: str) -> dict[str, Any]:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise UserError("--load_in_4bit needs bitsandbytes: pip install bitsandbytes")
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    device = job.args.device
-    return {"quantization_config": config, "device_map": {"": "cpu" if device.type == "cpu" else device}}
+    device, sharded = job.args.device, sharding_requested(job.given)
+    # FSDP2 shards only floats. On CUDA it copies 16-bit ones through float32, which changes any codes that spell a NaN.
+    types = {"bnb_4bit_compute_dtype": dtype, "bnb_4bit_quant_storage": "float32" if sharded else "uint8"}
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **types)
+    # Weights are quantized before they are sharded: on the host, which is slower, if they do not fit one GPU.
+    on_host = device.type == "cpu" or (sharded and _need(job, lora).for_weights() > fit.USABLE * fit.capacity(device))
+    return {"quantization_config": config, "device_map": {"": "cpu" if on_host else device}}
 
 
 def _keep_differentiable(model: Any) -> None:

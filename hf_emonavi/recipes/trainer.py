@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi import EmoNaviTrainer
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes import moments
+from hf_emonavi.recipes import moments, resharding
 from hf_emonavi.recipes.guiding import Guiding
 from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.loss_trainer import LossTrainer
@@ -22,6 +21,7 @@ from hf_emonavi.recipes.schedule import Schedule
 from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.checkpoints import Checkpoint
+from hf_emonavi.tasks.losses import RowScores
 from hf_emonavi.trainer import find_optimizer
 from hf_emonavi.trainer.wrappers import own_tensor_names
 
@@ -65,7 +65,9 @@ class RecipeTrainer(LossTrainer):
             moments.group_by_age(self, self._moments)
         return optimizer
 
-    def train_until_stopped(self, request: StopRequest, begin: Callable[[], None]) -> dict[str, float]:
+    def train_until_stopped(
+        self, request: StopRequest, begin: Callable[[], None], baseline: TrainerCallback
+    ) -> dict[str, float]:
         """Train, and return Trainer's metrics. Raises `Interrupted` once a requested stop is saved.
 
         The first process calls `begin` when the engine has accepted its settings, before anything is written.
@@ -76,8 +78,10 @@ class RecipeTrainer(LossTrainer):
             self.add_callback(moments.Restoring(self, self._moments))
         if self._guiding:
             self.add_callback(self._guiding)
+        self.add_callback(baseline)  # After the guide, whose first look it takes over.
         try:
-            metrics = dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
+            with resharding.zero_on_any_number():
+                metrics = dict(self.train(resume_from_checkpoint=self._start and str(self._start.path)).metrics)
         except ValueError as error:
             if self._flow.begun:
                 raise
@@ -109,10 +113,14 @@ class RecipeTrainer(LossTrainer):
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
         return (0 if self.first_step >= self._schedule.max_steps else epochs, *rest)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        # Starting a DataLoader draws a random number, which would change the dropout of every later step.
-        with torch.random.fork_rng(devices=[]):
-            return dict(super().evaluate(*args, **kwargs))
+    def score_held_out(self, step: int) -> RowScores:
+        """All held-out rows, under the present weights, which are that step's. None is scored a second time.
+
+        The watched rows are always scored apart, so that a resumed run, which has fewer looks, rounds alike.
+        """
+        watched, others = self._schedule.watched, self._schedule.unwatched
+        scores = self.looks.get(step) or self.score(watched)
+        return scores if others is None else scores + self.score(others)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from transformers import EvalPrediction
 
 from hf_emonavi.data.tokens import IGNORED
 from hf_emonavi.tasks import chunks
@@ -80,6 +81,20 @@ class Scorer:
         return each.sum(), each
 
 
-def mean_scores(rows: EvalPrediction) -> dict[str, float]:
-    means = rows.predictions.sum(0, dtype="float64") / rows.label_ids.sum()
-    return dict(zip(("loss", "accuracy"), means.tolist(), strict=False))
+@dataclass(frozen=True)
+class RowScores:
+    """What an evaluation found, row by row."""
+
+    sums: NDArray[Any]  # Each row's summed loss, with a hit or a miss for a classifier.
+    counts: NDArray[Any]  # Its number of labels.
+
+    @property
+    def losses(self) -> NDArray[Any]:
+        return self.sums[:, 0]
+
+    def __add__(self, other: "RowScores") -> "RowScores":
+        return RowScores(np.concatenate([self.sums, other.sums]), np.concatenate([self.counts, other.counts]))
+
+    def means(self, prefix: str = "") -> dict[str, float]:
+        means = self.sums.sum(0, dtype="float64") / self.counts.sum()
+        return dict(zip((f"{prefix}loss", f"{prefix}accuracy"), means.tolist(), strict=False))

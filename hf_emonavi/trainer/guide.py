@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,3 +87,10 @@ class Guide:
     def load(self, path: Path) -> None:
         saved = torch.load(path, weights_only=True)
         self._best, self._latest = saved["best"] and Best(**saved["best"]), saved["latest"]
+
+    def load_shards(self, paths: list[Path], recut: Callable[[list[list[Tensor]]], list[Tensor]]) -> None:
+        """From the files of another number of processes. `recut` makes this one's snapshot of all theirs."""
+        saved = [torch.load(path, weights_only=True, mmap=True) for path in paths]
+        if best := saved[0]["best"]:
+            self._best = Best(best["step"], best["losses"].clone(), recut([own["best"]["weights"] for own in saved]))
+        self._latest = copy.deepcopy(saved[0]["latest"])

@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from hf_emonavi.recipes.loss_trainer import LossTrainer
 from tests.recipes import stock, tiny
 from tests.recipes.test_resume import signal_during
 from tests.recipes.test_training import history
@@ -39,3 +40,20 @@ def test_a_classifier_is_not_guided(recipes, tmp_path):
     rows = [{"text": row["prompt"], "label": "ab"[at % 2]} for at, row in enumerate(tiny.counting(24))]
     recipes("full", train_file=tiny.write_rows(tmp_path / "labels.jsonl", rows), max_steps=1)
     assert "guide the rate" not in recipes.messages
+
+
+@pytest.mark.parametrize("recipe", ["lora", "full"])
+def test_no_row_is_scored_twice_and_a_new_adapter_does_not_wait_for_its_base(recipes, llama, rows, monkeypatch, recipe):
+    events, score, learn = [], LossTrainer._score, LossTrainer._learn
+    monkeypatch.setattr(LossTrainer, "_score", lambda *args: events.extend("s" * len(args[2])) or score(*args))
+    monkeypatch.setattr(LossTrainer, "_learn", lambda *args, **given: events.append("l") or learn(*args, **given))
+    run = recipes(recipe, eval_file=rows, max_steps=1)
+    assert [len(scored) for scored in "".join(events).split("l")] == ([24, 76] if recipe == "lora" else [50, 50])
+    results = tiny.read_json(run / "all_results.json")
+    expected = [stock.held_out_loss(folder, rows) for folder in (llama, run)]
+    assert [results["base_loss"], results["eval_loss"]] == pytest.approx(expected, abs=1e-5)
+
+
+def test_persistent_workers_score_all_held_out_rows(recipes, rows):
+    run = recipes("full", eval_file=rows, max_steps=1, dataloader_num_workers=1, dataloader_persistent_workers=True)
+    assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, rows), abs=1e-5)

@@ -38,6 +38,7 @@ def llama_8b(tmp_path):
         ("lora", 24, {}, "ddp.yaml --num_processes 4"),
         ("lora", 16, {}, "fsdp2.yaml --num_processes 4"),
         ("lora", 16, {"load_in_4bit": True, "num_processes": 2}, "ddp.yaml --num_processes 2"),
+        ("lora", 6, {"load_in_4bit": True}, "fsdp2.yaml --num_processes 4"),
         ("full", 80, {}, "--fsdp_cpu_ram_efficient_loading true"),
         ("full", 80, {"engine": "fsdp2", "num_processes": 1}, "fsdp2.yaml --num_processes 1"),
         ("lora", 24, {"num_processes": 1}, None),
