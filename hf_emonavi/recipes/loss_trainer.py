@@ -1,6 +1,7 @@
 """The part of the recipes' Trainer that takes a batch through the model, in as many passes as fit."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -80,6 +81,14 @@ class LossTrainer(Trainer):
             lengths = column(self._job.corpus.train, "length")
             shard.batch_sampler = EvenBatches(shard.batch_sampler, lengths, shard.num_processes)
         return loader
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Trainer would walk through all the model's modules for each batch, to count their weights again."""
+        return int(self._operations_per_token * inputs["input_ids"].numel())
+
+    @functools.cached_property
+    def _operations_per_token(self) -> int:
+        return int(super().floating_point_ops({"input_ids": torch.zeros(1)}))
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
         """Trainer asks this once, at the start of each step."""
