@@ -5,6 +5,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+if os.environ.get("EMONAVI_SIMULATE") == "1":  # Importing Transformers imports Triton, maybe before `tests.devices`.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from hypothesis import Phase, settings
 

@@ -1,7 +1,8 @@
 """A second device, "sim", for a machine with no GPU. Its tensors hold real values, which the CPU computes.
 
 Mixing it with the CPU raises as CUDA would, and whatever would make the host wait is recorded. The Triton kernels run
-on it in Triton's interpreter. It shows nothing of streams, autocast, NCCL or speed. `install` lasts for the process.
+on it in Triton's interpreter. Autocast covers the main operations. It shows nothing of streams, NCCL or speed.
+`install` lasts for the process.
 """
 
 import os
@@ -17,6 +18,10 @@ WAITS = []  # the names of the operations that waited
 
 _READS_BACK = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
 _COPIES = {"copy_", "_to_copy"}
+# From CUDA's lists for autocast.
+_IN_HALF = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "scaled_dot_product_attention")
+_IN_FLOAT32 = ("layer_norm", "softmax.int", "log_softmax.int", "pow.Tensor_Scalar", "rsqrt", "cross_entropy_loss")
+_LIBRARIES = []  # Their registrations last as long as they do.
 
 
 class Remote(torch.Tensor):
@@ -104,11 +109,33 @@ class _Interpreted:
         return launch
 
 
+def _autocast(operation, dtype):
+    def run(*args, **kwargs):
+        def cast(tensor):
+            return tensor.to(dtype or torch.get_autocast_dtype(NAME)) if tensor.is_floating_point() else tensor
+
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+            args, kwargs = tree_map_only(Remote, cast, (args, kwargs))
+            return operation(*args, **kwargs)
+
+    return run
+
+
+def _install_autocast():
+    _LIBRARIES.extend(torch.library.Library(space, "IMPL", "AutocastPrivateUse1") for space in ("_", "aten"))
+    _LIBRARIES[0].fallback(torch.library.fallthrough_kernel)
+    for names, dtype in ((_IN_HALF, None), (_IN_FLOAT32, torch.float32)):
+        for name in names:
+            packet, _, overload = name.partition(".")
+            _LIBRARIES[1].impl(name, _autocast(getattr(getattr(torch.ops.aten, packet), overload or "default"), dtype))
+
+
 def install():
     from hf_emonavi.optim.backends import batched, gpu
 
     os.environ.update(TRITON_INTERPRET="1", ACCELERATE_TORCH_DEVICE=f"{NAME}:0", USE_HUB_KERNELS="0")
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Runtime())
+    _install_autocast()
     torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(..., device=) is a copy that the mode sees
     torch.autograd.set_multithreading_enabled(False)
     torch.accelerator.empty_cache = lambda: None
