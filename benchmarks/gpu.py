@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one command that uses no network, no pip and no `datasets`.
+"""Everything that needs a GPU, in one command that uses no network and no pip. Only the race with TRL needs `datasets`.
 
     python -m benchmarks.gpu --results FILE      the tests, the step on 1B and 8B shapes, and a random 1B model
     python -m benchmarks.gpu --docs FILE         writes those results into docs/results/step.md
@@ -10,11 +10,14 @@ With EMONAVI_SIMULATE=1 it rehearses on the simulated device, with a tiny model.
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
 import importlib.metadata
+import importlib.util
 import itertools
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -26,7 +29,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import step
+from benchmarks import race, step
+from benchmarks.recipe_speed import RIVALS
 from benchmarks.shapes import llama
 from hf_emonavi.optim.backends import gpu
 
@@ -50,7 +54,7 @@ _PYTEST = [
 ]
 # Too slow for Triton's interpreter.
 _SPARED = "not (small_updates or learns_with or each_path or resume_is_exact or golden or test_family)"
-# Each stage's arguments, and its limit in seconds. The limits add up to 7.5 minutes.
+# Each stage's arguments, and its limit in seconds. The limits add up to 9.5 minutes.
 STAGES = {
     "step, 1B shapes": (["--stage", "1B"], 60),
     "step, 8B shapes": (["--stage", "8B"], 50),
@@ -64,6 +68,7 @@ STAGES = {
         ],
         90,
     ),
+    "LoRA recipe beside TRL": (["--stage", "trl"], 120),
 }
 
 
@@ -96,7 +101,36 @@ def train(model: str, optim: str, lora: bool) -> dict[str, float]:
     return {"Step, ms": 1e3 * seconds, "Peak, GB": peak / 1e9, "First loss": losses[0], "Last loss": losses[-1]}
 
 
-def stage(name: str) -> step.Table:
+def beside_trl() -> step.Table | str:
+    """A random Llama on rows of 20 to 1,000 random words, 8 a step. A rehearsal runs on the CPU."""
+    if missing := [name for name in ("trl", "datasets") if importlib.util.find_spec(name) is None]:
+        return f"not run, as {' and '.join(missing)} cannot be imported here"
+    import tokenizers
+    import transformers
+
+    size, steps, typical = ("tiny", 2, 20) if SIMULATED else ("1B", 30, 250)
+    words, draw = [f"w{number}" for number in range(95)], random.Random(0)
+    lengths = [min(1000, max(20, int(typical * draw.lognormvariate(0, 0.8)))) for _ in range(8 * (steps + 3))]
+    rows = [(" ".join(draw.choices(words, k=n // 4)), " ".join(draw.choices(words, k=n - n // 4))) for n in lengths]
+    # A step of packed sequences has about as many tokens as 8 rows.
+    packed = {"packing": True, "per_device_train_batch_size": max(1, round(8 * statistics.mean(lengths) / 1024))}
+    rivals = {"TRL, packing": packed} | ({} if SIMULATED else {"TRL, padding_free": RIVALS["padding_free"]})
+    with tempfile.TemporaryDirectory() as folder:
+        known = tokenizers.models.WordLevel({word: at for at, word in enumerate(["<eos>", *words])}, "<eos>")
+        backend = tokenizers.Tokenizer(known)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder)
+        with torch.device("cpu" if SIMULATED else DEVICE):
+            llama(size, lora=False).bfloat16().save_pretrained(folder)
+        torch.cuda.empty_cache()
+        contenders = {name: functools.partial(race.trl, **settings) for name, settings in rivals.items()}
+        course = race.Course(folder, rows[8:], rows[:8], batch=8)
+        return race.speeds(race.race({"The recipe": race.recipe, **contenders}, course))
+
+
+def stage(name: str) -> step.Table | str:
+    if name == "trl":
+        return beside_trl()
     if SIMULATED:
         importlib.import_module("tests.devices")
         gpu.CHUNK = 2**15  # the interpreter is slow with many programs
@@ -121,6 +155,8 @@ def run(arguments: list[str], limit: float) -> dict[str, Any]:
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     if any("distributed" in argument for argument in arguments):  # a rehearsal has them on gloo
         environment |= {"EMONAVI_SIMULATE": "0", "EMONAVI_TEST_PROCESSES": str(min(2, torch.cuda.device_count() or 2))}
+    if "trl" in arguments:  # Trainer would spread TRL's batches over all GPUs.
+        environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with tempfile.TemporaryFile("w+") as log:
         try:
             status = subprocess.run(
@@ -134,7 +170,8 @@ def run(arguments: list[str], limit: float) -> dict[str, Any]:
     if status != 0:
         return found | {"summary": "ran out of time" if status is None else "failed", "output": printed[-8000:]}
     if measures:
-        return found | {"table": json.loads(re.findall(r"^RESULT (.*)", printed, re.MULTILINE)[0])}
+        result = json.loads(re.findall(r"^RESULT (.*)", printed, re.MULTILINE)[0])
+        return found | {"summary" if isinstance(result, str) else "table": result}
     return found | {"summary": re.findall(r"\d+ passed[^\n]*?(?= in )", printed)[-1]}
 
 

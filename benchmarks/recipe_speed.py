@@ -1,149 +1,130 @@
-"""Tokens per second, start-up time and peak memory of the recipes at their defaults, beside TRL's SFTTrainer.
+"""The recipes at their defaults beside TRL's SFTTrainer: tokens per second, and the time to its held-out loss.
 
-    python -m benchmarks.recipe_speed --data FOLDER
+    python -m benchmarks.recipe_speed --data FOLDER --rows short
+    python -m benchmarks.recipe_speed --data FOLDER --rows short --rates 1e-3 2e-3 4e-3
 
-FOLDER holds gsm8k/, e2e/ and oasst/ as their authors publish them. Each contender runs in its own process, on the same
-rows and tokens, with LoRA of rank 16 on all linear layers and 8 rows a step. The processes take turns at each step, so
-that other work on the machine slows all alike. With OMP_NUM_THREADS=1 on a CPU, the clock is processor time.
+FOLDER holds e2e/, gsm8k/, oasst/, wnut17/ and banking77/ as their authors publish them. For classes the rival is the
+stock Trainer. `race.py` has the method.
 """
 
 import argparse
 import csv
+import functools
+import itertools
 import json
-import multiprocessing
 import random
-import resource
-import tempfile
-import time
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-BATCH, WARM_UP = 8, 2
-OURS = "The recipe at its defaults"
-TRL: dict[str, dict[str, Any]] = {
-    "TRL at its defaults": {"gradient_checkpointing": True},
-    "TRL, no checkpointing": {},
-    "TRL, rows grouped by length": {"train_sampling_strategy": "group_by_length"},
-    "TRL, padding_free": {"padding_free": True, "max_length": None},
+from benchmarks import race
+from benchmarks.race import MAX_LENGTH, WARM_UP, Course, Pair, Runner
+
+OURS = "The recipe"
+RIVALS: dict[str, dict[str, Any]] = {
+    "grouped": {"train_sampling_strategy": "group_by_length"},
+    "padding_free": {"padding_free": True, "max_length": None},
+    "padded": {},
+    "checkpointing": {"gradient_checkpointing": True},  # TRL's default
 }
-Pair = tuple[str, str]
+HELD_OUT, TEST = 24, 48
+SCORE_EVERY = 4
 
 
-def pairs(folder: Path, name: str) -> Iterator[Pair]:
-    """Short rows (E2E), middling ones (GSM8K), or a mix of short and long (the first exchanges of OASST)."""
-    if name == "e2e":
-        with (folder / "e2e/train.csv").open(encoding="utf-8") as file:
-            yield from ((row["mr"], row["ref"]) for row in csv.DictReader(file))
-        return
-    path = folder / ("gsm8k/train.jsonl" if name == "gsm8k" else "oasst/en_100_tree.jsonl")
-    for row in map(json.loads, path.read_bytes().splitlines()):
-        if name == "gsm8k":
-            yield row["question"], row["answer"]
-        else:
-            yield from ((row["prompt"]["text"], reply["text"]) for reply in row["prompt"]["replies"])
+def _table(path: Path, *columns: str) -> Iterator[Pair]:
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = map(json.loads, file) if path.suffix == ".jsonl" else csv.DictReader(file)
+        yield from ((row[columns[0]], row[columns[1]]) for row in rows)
 
 
-def run_trl(model: str, rows: list[Pair], folder: str, full: bool, settings: dict[str, Any]) -> None:
-    import torch
-    from datasets import Dataset
-    from peft import LoraConfig
-    from trl import SFTConfig, SFTTrainer
-
-    shared = {"bf16": True, "gradient_checkpointing": False, "per_device_train_batch_size": BATCH}
-    shared |= {"use_cpu": not torch.cuda.is_available(), "disable_tqdm": True, "logging_steps": 1000}
-    shared |= {"model_init_kwargs": {"dtype": "float32" if full else "bfloat16"}}
-    SFTTrainer(
-        model,
-        SFTConfig(folder, num_train_epochs=1, save_strategy="no", **shared | settings),
-        train_dataset=Dataset.from_list([{"prompt": f"{prompt}\n", "completion": reply} for prompt, reply in rows]),
-        peft_config=None
-        if full
-        else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
-    ).train()
+def _first_exchanges(folder: Path) -> Iterator[Pair]:
+    for tree in map(json.loads, (folder / "oasst/en_100_tree.jsonl").read_bytes().splitlines()):
+        yield from ((tree["prompt"]["text"], reply["text"]) for reply in tree["prompt"]["replies"])
 
 
-def run_ours(model: str, rows: list[Pair], folder: str, full: bool) -> None:
-    from hf_emonavi import cli
-
-    for name, part in (("train", rows), ("held", rows[:1])):
-        records = [{"prompt": prompt, "response": reply} for prompt, reply in part]
-        Path(folder, f"{name}.json").write_text(json.dumps(records), encoding="utf-8")
-    flags = f"--num_train_epochs 1 --eval_strategy no --eval_answers 0 --output_dir {folder}/run".split()
-    flags += ["--train_file", f"{folder}/train.json", "--eval_file", f"{folder}/held.json"]
-    cli.main(["full" if full else "lora", "--model_name_or_path", model, *flags])
+def _entities(folder: Path) -> Iterator[Pair]:
+    lines = (line.split() for line in (folder / "wnut17/train.conll").read_text(encoding="utf-8").split("\n"))
+    for words in (list(words) for filled, words in itertools.groupby(lines, bool) if filled):
+        named = ", ".join(f"{word} ({tag[2:]})" for word, tag in words if tag != "O")
+        yield " ".join(word for word, _ in words), named or "No entity."
 
 
-def contend(name: str, model: str, rows: list[Pair], full: bool, pipe: Connection) -> None:
-    """Report the time before the first step, and of each step, with the peak memory; and wait for the next turn."""
-    import torch
-    from transformers import DefaultFlowCallback
-
-    on_gpu = torch.cuda.is_available()
-    clock = time.process_time if torch.get_num_threads() == 1 and not on_gpu else time.perf_counter
-    start = [0.0 if clock is time.process_time else clock()]
-
-    def report(*_: Any, **__: Any) -> None:
-        if on_gpu:
-            torch.cuda.synchronize()
-        resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        pipe.send((clock() - start[0], torch.cuda.max_memory_allocated() if on_gpu else resident))
-        if not pipe.recv():
-            raise SystemExit
-        start[0] = clock()
-
-    DefaultFlowCallback.on_train_begin = DefaultFlowCallback.on_step_end = report
-    with tempfile.TemporaryDirectory() as folder:
-        if name == OURS:
-            run_ours(model, rows, folder, full)
-        else:
-            run_trl(model, rows, folder, full, TRL[name])
+# How each kind of rows is read, and the fewest tokens in one.
+ROWS = {
+    "short": (lambda folder: _table(folder / "e2e/train.csv", "mr", "ref"), 0),
+    "tweets": (_entities, 0),
+    "maths": (lambda folder: _table(folder / "gsm8k/train.jsonl", "question", "answer"), 0),
+    "mix": (_first_exchanges, 0),
+    "long": (_first_exchanges, 400),
+    "classes": (lambda folder: _table(folder / "banking77/train.csv", "text", "category"), 0),
+}
 
 
-def race(names: list[str], model: str, rows: list[Pair], full: bool) -> dict[str, list[tuple[float, float]]]:
-    context = multiprocessing.get_context("spawn")
-    pipes, processes, reports = {}, [], {}
-    for name in names:
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=contend, args=(name, model, rows, full, theirs), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        reports[name] = [pipes[name].recv()]
-    for _ in range(len(rows) // BATCH):
-        for name, pipe in pipes.items():
-            pipe.send(True)
-            reports[name].append(pipe.recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
-        process.join()
-    return reports
+def course_of(args: argparse.Namespace) -> Course:
+    from tokenizers import Tokenizer
+
+    (read, fewest), tokenizer = ROWS[args.rows], Tokenizer.from_pretrained(args.model)
+    rows = [row for row in read(args.data) if fewest <= len(tokenizer.encode("\n".join(row))) < MAX_LENGTH]
+    random.Random(0).shuffle(rows)
+    count = args.batch * (WARM_UP + args.steps)
+    train, classify = rows[:count], args.rows == "classes"
+    prompts, answers = map(set, zip(*train, strict=True))
+    others = [row for row in rows[count:] if row[0] not in prompts and (not classify or row[1] in answers)]
+    if len(train) < count or len(others) < (HELD_OUT + TEST if args.rates else 1):
+        raise SystemExit(f"There are only {len(rows)} such rows. Take fewer steps, or a smaller batch.")
+    return Course(args.model, train, others[:HELD_OUT], args.batch, args.full, classify, others[HELD_OUT:][:TEST])
+
+
+def best_rate(course: Course, rates: list[float]) -> float:
+    """The sweep is not timed, so AdamW runs in the recipe, with the schedule that TRL is given."""
+    losses = {}
+    for rate in rates:
+        flags = ("--optim", "adamw_torch_fused", "--warmup_steps", "0.1", "--learning_rate", str(rate))
+        runner = Runner(functools.partial(race.recipe, flags=flags), course)
+        for _ in range(course.steps):
+            runner.step()
+        losses[rate] = runner.score()
+        runner.stop()
+        print(f"AdamW at {rate:g}: {losses[rate]:.4f}", flush=True)
+    return min(losses, key=losses.__getitem__)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--sets", nargs="+", choices=["e2e", "gsm8k", "oasst"], default=["e2e", "gsm8k", "oasst"])
-    parser.add_argument("--trl", nargs="*", choices=list(TRL), default=list(TRL))
+    parser.add_argument("--rows", choices=list(ROWS), default="short")
+    parser.add_argument("--rivals", nargs="+", choices=list(RIVALS), default=["grouped"])
+    parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--steps", type=int, default=30, help=f"timed steps, after {WARM_UP} more")
     parser.add_argument("--full", action="store_true", help="train all weights")
+    parser.add_argument("--rates", type=float, nargs="+", help="TRL gets the best of these, and its loss is the goal")
     args = parser.parse_args()
-    from transformers import AutoTokenizer
+    course, curve, goals = course_of(args), {}, {}
+    if args.rates and course.classify:
+        raise SystemExit("--rates is for language models.")
 
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    lines = ["| Rows | | Tokens per second | Ours over it | Start-up | Peak memory |", "|---|---|---|---|---|---|"]
-    for data in args.sets:
-        sizes = {pair: len(tokenizer("\n".join(pair))["input_ids"]) + 1 for pair in pairs(args.data, data)}
-        rows = random.Random(0).sample([pair for pair in sizes if sizes[pair] <= 1024], BATCH * (args.steps + WARM_UP))
-        per_step = BATCH * sum(map(sizes.get, rows)) / len(rows)
-        reports = race([OURS, *args.trl], args.model, rows, args.full)
-        # Rows grouped by length begin with the longest, so leaving out the first steps favours that contender.
-        seconds = {name: sum(spent for spent, _ in each[1 + WARM_UP :]) / args.steps for name, each in reports.items()}
-        for name, each in reports.items():
-            speed = f"{per_step / seconds[name]:.0f} | {seconds[name] / seconds[OURS]:.2f}"
-            lines.append(f"| {data} | {name} | {speed} | {each[0][0]:.1f} s | {each[-1][1] / 1e9:.1f} GB |")
-    print("\n".join(lines))
+    def score(step: int, runners: dict[str, Runner]) -> None:
+        if step % SCORE_EVERY == 0 or step == course.steps:
+            curve[step] = runners[OURS].score()
+        if step == course.steps:
+            goals.update({name: runners[name].score() for name in args.rivals})
+
+    rate = {"learning_rate": best_rate(course, args.rates)} if args.rates else {}
+    rival = race.trainer if course.classify else race.trl
+    rivals = {name: functools.partial(rival, **RIVALS[name], **rate) for name in args.rivals}
+    runners = race.race({OURS: race.recipe, **rivals}, course, score if args.rates else None)
+    laps = runners[OURS].laps
+    print(f"\n{sum(lap.tokens for lap in laps[1:]) / len(course.rows):.0f} tokens a row, {course.batch} rows a step")
+    for name, found in race.speeds(runners).items():
+        print(f"{name:14}", ", ".join(f"{column}: {value:.2f}" for column, value in found.items()))
+    if curve:
+        print("Ours:", ", ".join(f"step {step}: {loss:.4f}" for step, loss in curve.items()))
+    for name, goal in goals.items():
+        theirs, step = runners[name].seconds(course.steps), next((at for at in curve if curve[at] <= goal), None)
+        ours = runners[OURS].seconds(step or course.steps)
+        reached = f"reaches that at step {step}, in" if step else "has not reached that after"
+        print(f"{name} ends at {goal:.4f} in {theirs:.1f} s. Ours {reached} {ours:.1f} s: {ours / theirs:.2f} of it.")
 
 
 if __name__ == "__main__":

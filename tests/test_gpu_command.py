@@ -27,6 +27,11 @@ def test_results_replace_only_their_own_part_of_the_page(tmp_path):
         gpu.write_docs({**RESULTS, "simulated": True}, page)
 
 
+def test_the_race_with_trl_says_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(gpu.importlib.util, "find_spec", lambda name: None if name == "datasets" else name)
+    assert gpu.stage("trl") == "not run, as datasets cannot be imported here"
+
+
 def test_a_stage_that_fails_or_hangs_is_recorded():
     assert gpu.run(["--stage", "1B"], limit=0.01)["summary"] == "ran out of time"
     failed = gpu.run(["--no-such-flag"], limit=60)
