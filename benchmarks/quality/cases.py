@@ -42,6 +42,7 @@ PYTHIA_14, PYTHIA_31 = "EleutherAI/pythia-14m", "EleutherAI/pythia-31m"
 T5, FLAN_T5 = "google-t5/t5-small", "google/flan-t5-small"
 MINILM_6 = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_3 = "sentence-transformers/paraphrase-MiniLM-L3-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
 _FEW = {"validation_rows": 12, "test_rows": 24}
@@ -82,6 +83,9 @@ DEVELOPMENT = (
     Case("dev-lora-classes", MINILM_3, "classes", "banking77", 1000, 8, 125, 8e-4, 8, max_length=24, **_MANY),
     Case("dev-few", MINILM_3, "classes", "e2e-family", 400, 8, 150, 8e-4, 8, max_length=48, **_MANY),
     Case("dev-rare", BERT_TINY, "classes", "banking77-cards", 1000, 2, 500, 1e-4, max_length=24, **_MANY),
+    Case("dev-rare-minilm", MINILM_3, "classes", "banking77-cash", 800, 4, 200, 1e-4, max_length=24, **_MANY),
+    Case("dev-many", MINILM_3, "classes", "banking77", 1600, 16, 100, 2e-4, max_length=24, **_MANY),
+    Case("dev-distilbert", DISTILBERT, "classes", "banking77", 800, 16, 50, 1e-4, max_length=24, **_MANY),
     Case("dev-entities", BERT_TINY, "entities", "wnut17", 1600, 8, 200, 4e-4, max_length=48, **_MANY),
     Case("dev-regression", BERT_TINY, "regression", "e2e-facts", 800, 8, 200, 4e-4, max_length=48, **_MANY),
 )

@@ -136,6 +136,7 @@ READERS: dict[str, Callable[[Path], Parts]] = {
     "banking77-questions": lambda folder: banking77(folder).map(_reversed),
     "banking77-pairs": lambda folder: banking77(folder).map(_reversed).map(_pairs),
     "banking77-cards": lambda folder: _rare(folder, "^card_(arrival|delivery|linking|not_working)"),
+    "banking77-cash": lambda folder: _rare(folder, "cash_withdrawal"),
     "banking77-transfers": lambda folder: _rare(folder, "^(cancel|declined|failed|pending)_transfer"),
     "e2e": e2e,
     "e2e-related": e2e_related,

@@ -13,7 +13,7 @@ import transformers
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from benchmarks.quality import recipe
-from benchmarks.quality.bench import DEVICE, DPO_BETA, Bench, Folders
+from benchmarks.quality.bench import DEVICE, DPO_BETA, HAS_BF16, Bench, Folders
 from benchmarks.quality.cases import Case
 from benchmarks.quality.corruption import Bursts
 from benchmarks.quality.results import Job, Result, Score
@@ -28,6 +28,7 @@ _bench = functools.lru_cache(maxsize=1)(Bench)
 
 def hardware() -> str:
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    device += "" if HAS_BF16 else " without bf16"
     return f"{device}, torch {torch.__version__.partition('+')[0]}, transformers {transformers.__version__}"
 
 

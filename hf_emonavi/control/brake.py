@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from hf_emonavi.control import scalar
 
 ALLOWANCE = 0.04  # of memorising, in log loss, for a run that has learnt nothing
+FIRST_LESSON = 0.6  # the share of the first pass's fall that counts as learnt; the rest is the opening plunge
 CLASSIFIER_LENIENCE = 4.0  # class labels are nearly certain, so fitting them closely goes on paying for longer
 FLOOR = 0.03
 SMOOTHING = 0.3
@@ -75,12 +76,12 @@ class Brake:
     current: Line = field(default_factory=Line)
 
 
-def record(brake: Brake, loss: float, aim: float, passes: int) -> Brake:
-    """`aim` is the share of the loss that the latest step aimed at."""
+def record(brake: Brake, loss: float, aim: float, passes: int, opening: float) -> Brake:
+    """`aim` is the share of the loss that the latest step aimed at, and `opening` the loss at the start."""
     if passes != brake.passes:
-        learnt, memorised = _accounts(brake) if brake.last.count else (_first_lesson(brake.current), 0.0)
+        learnt, memorised = _accounts(brake) if brake.last.count else (_first_lesson(brake.current, opening), 0.0)
         brake = Brake(brake.factor, learnt, memorised, passes, brake.current)
-    # The first pass opens with a plunge that says nothing of what another pass would bring, so its end counts most.
+    # The first pass opens with a plunge that no line fits, so its end counts most.
     return replace(brake, current=brake.current.add(loss, aim, power=0 if brake.last.count else 2))
 
 
@@ -90,15 +91,13 @@ def press(brake: Brake, slope: float, classifier: bool) -> Brake:
     # A loss that still falls steeply along the run's own path is not near the point where memorising begins to hurt.
     held = brake.factor if slope < STEEP and brake.factor > 0.5 else 0.0
     allowance = (ALLOWANCE + learnt * learnt) * (CLASSIFIER_LENIENCE if classifier else 1.0)
-    wanted = max(1 - memorised / allowance, held, FLOOR)
+    # Short steps go on helping for a pass or two after long ones have begun to memorise.
+    wanted = max(1 - memorised / allowance, held, (1 + brake.passes) ** -2, FLOOR)
     return replace(brake, factor=brake.factor + SMOOTHING * (wanted - brake.factor))
 
 
-def _first_lesson(first: Line) -> float:
-    """The fall over the first pass at the pace of its end, less about one standard error."""
-    if first.count < SHORTEST_PASS or first.loss <= 0:
-        return 0.0
-    return max(first.fall_to_middle - 4 * first.scatter / scalar.sqrt(first.count), 0.0)
+def _first_lesson(first: Line, opening: float) -> float:
+    return FIRST_LESSON * scalar.log(opening / first.loss) if opening > first.loss > 0 else 0.0
 
 
 def _accounts(brake: Brake) -> tuple[float, float]:

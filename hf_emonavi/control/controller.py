@@ -106,7 +106,7 @@ def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: O
     if heard.raised >= signal.PATIENCE:  # a new task: the means begin afresh, and the average soon follows
         found = replace(found, count=0, braked_steps=control.steps - signal.PATIENCE)
     if not 0 < heard.raised < signal.PATIENCE:  # a burst stays out of the rate
-        found = rate.steer(rate.learn(found, loss, sums), sums.slope, options)
+        found = rate.steer(rate.learn(found, loss, sums), sums.slope, control.classes, options)
         if options.lr is None and options.brake and not control.guided:
             found = rate.watch_passes(found, loss, control.passes)
     paper_stop = options.stop_rule == "paper"
@@ -127,7 +127,9 @@ def _learn_signed(control: Control, sums: Sums, options: Options) -> Rate:
     found = control.rate
     if not control.signed:  # this is the first negative loss; an early one is a policy gradient's, hovering around 0
         found = replace(found, count=0) if control.signal.count >= 2 * rate.OPENING_STEPS else Rate()
-    return rate.steer(rate.learn(found, found.opening, sums), sums.slope, options) if found.opening > 0 else found
+    if not found.opening > 0:
+        return found
+    return rate.steer(rate.learn(found, found.opening, sums), sums.slope, control.classes, options)
 
 
 def guided(control: Control, factor: float) -> Control:

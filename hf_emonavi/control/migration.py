@@ -33,6 +33,11 @@ def from_format_2(control: dict[str, Any]) -> dict[str, Any]:
     return {**control, "classes": classes, "guided": False, "rate": rate, "signal": signal}
 
 
+def from_format_3(control: dict[str, Any]) -> dict[str, Any]:
+    """The next gradient gives the stride."""
+    return {**control, "rate": {**control["rate"], "stride": 0.0}}
+
+
 def read(saved: dict[str, Any]) -> Control:
     control = rebuild(Control(), saved)
     groups = {name: rebuild(GroupRate(), group) for name, group in saved["rate"]["groups"].items()}

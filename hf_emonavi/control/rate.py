@@ -17,15 +17,16 @@ OPENING_STEPS = 4  # the warm-up, whose mean loss is where the run started
 SLOWEST_MEAN = 0.02  # the least weight of a step in the running means
 OUTLIER = 10.0  # a value counts as at most this many times its running mean
 FIRST_COEFFICIENT = 0.6
-CLASSIFIER_COEFFICIENT = 0.4  # the highest beside a head
 COEFFICIENT_RANGE = (0.01, 4.0)
 UNEARNED_COEFFICIENT = 0.08  # the ceiling of a run whose loss has not fallen
 EARLY_STEPS = 16  # the ceiling is no lower than this over the step's number,
 EARLY_RATE = 1.5e-3  # as far as that gives no more than this rate
 SLOPE_RATE = 0.1
 SLOPE_TARGET = 0.03
-STEERING = 0.1  # the most that log c moves in a step
-HEAD_SHARE = 0.8  # of c
+STEERING = 0.15  # the most that log c moves in a step
+HASTY_STEPS = 48  # until then κ and c move faster, by this over the step's number
+BODY_LENGTH = 0.12  # of a step beside a head, in units of c
+HEAD_SLOPE_TARGET = 0.3
 MANY_CLASSES = 64
 FADING_FROM = 36  # the step at which a member with no average has the first coefficient
 AVERAGE_POWER = 8
@@ -57,6 +58,7 @@ class Rate:
     level: float = 0.0  # Λ, the mean loss
     opening: float = 0.0  # Λ₀
     norm: float = 0.0  # N, the mean ‖g‖₂
+    stride: float = 0.0  # U, the lowest mean of ‖g‖₂/‖g‖₁: about the rate at which a step has a length of 1
     slope: float = 0.0  # κ
     coefficient: float = FIRST_COEFFICIENT  # c
     braked_steps: float = 0.0  # the sum of 1 − f: how far the average's clock is behind
@@ -73,22 +75,33 @@ def ceiling(rate: Rate) -> float:
         return UNEARNED_COEFFICIENT
     progress = _clip(rate.opening / rate.level, 1, OUTLIER)
     earned = UNEARNED_COEFFICIENT * progress**4 * max(1, rate.norm / rate.level)
-    # The first steps cannot yet show what there is to learn. A fresh head's gradients are noise, so its body waits.
+    # The first steps cannot yet show what there is to learn.
     polyak = max((group.polyak for group in rate.groups.values()), default=0.0)
-    early = min(EARLY_STEPS / rate.count, EARLY_RATE / polyak) if polyak > 0 and not has_head(rate) else 0.0
+    early = min(EARLY_STEPS / rate.count, EARLY_RATE / polyak) if polyak > 0 else 0.0
     return min(max(earned, early), COEFFICIENT_RANGE[1])
+
+
+def _share_of_classes(classes: int) -> float:
+    """h. With few classes every batch moves every row of the output layer, so a step of one size does much more."""
+    return math.sqrt(min(classes or MANY_CLASSES, MANY_CLASSES) / MANY_CLASSES)
+
+
+def _full_rate(rate: Rate, name: str, classes: int) -> float:
+    """A group's η₀ with no warm-up and no brake."""
+    if not has_head(rate):
+        return min(rate.coefficient, ceiling(rate)) * rate.groups[name].polyak / len(rate.groups)
+    if name == HEAD:
+        return rate.coefficient * _share_of_classes(classes) ** 1.5 * rate.groups[name].polyak
+    # A head that grows multiplies the body's gradient, so Λ/G would stop the body just as it has most to learn.
+    left = min(1, rate.level / rate.opening) if rate.opening > 0 else 1.0
+    return rate.coefficient * BODY_LENGTH * scalar.sqrt(left) * rate.stride
 
 
 def plan(rate: Rate, classes: int) -> Rate:
     """η₀ of each group for the next step, from the steps before it. So a GPU need not wait for the host."""
-    step, factor = rate.count + 1, rate.brake.factor
-    # With few classes every batch moves every row of the output layer, so a step of one size does much more.
-    few = math.sqrt(min(classes or MANY_CLASSES, MANY_CLASSES) / MANY_CLASSES) if has_head(rate) else 1.0
-    body = min(rate.coefficient, ceiling(rate)) * math.sqrt(few) / max(1, len(rate.groups) - has_head(rate))
-    head = HEAD_SHARE * rate.coefficient * few if has_head(rate) else body
-    groups = {}
+    factor, groups = rate.brake.factor, {}
     for name, group in rate.groups.items():
-        value = min(1, step / OPENING_STEPS) * factor * (head if name == HEAD else body) * group.polyak
+        value = min(1, (rate.count + 1) / OPENING_STEPS) * factor * _full_rate(rate, name, classes)
         groups[name] = replace(group, value=min(value, max(OPENING_STEPS * group.value, OUTLIER * FIRST_RATE)))
     return replace(rate, groups=groups, braked_steps=rate.braked_steps + 1 - factor)
 
@@ -110,22 +123,31 @@ def learn(rate: Rate, loss: float, sums: Sums) -> Rate:
         size = scalar.sqrt((1 - weight) * group.size**2 + weight * counted**2) if group.size > 0 else l1
         polyak = level / size if size > 0 else 0.0
         # Steps that are too long can silence a layer. Its gradient then shrinks, which must not lengthen them.
+        # A head's shrinks with every class that it has learnt, and a longer step would unlearn the rare ones.
         if not opening and group.polyak > 0:
-            polyak = min(polyak, group.polyak * (1 + weight / 2))
+            polyak = min(polyak, group.polyak * (1 if name == HEAD else 1 + weight / 2))
         groups[name] = replace(group, size=size, last=l1, polyak=polyak)
     norm = rate.norm + weight * (min(sums.l2, most * rate.norm) - rate.norm) if rate.norm > 0 else sums.l2
-    return replace(rate, groups=groups, count=count, level=level, opening=level if opening else rate.opening, norm=norm)
+    stride, body = rate.stride, sum(l1 for name, l1 in sums.l1.items() if name != HEAD)
+    if body > 0:
+        mean = stride + weight * (sums.l2 / body - stride) if stride > 0 else sums.l2 / body
+        stride = min(mean, stride) if stride > 0 and not opening else mean
+    first = level if opening else rate.opening
+    return replace(rate, groups=groups, count=count, level=level, opening=first, norm=norm, stride=stride)
 
 
-def steer(rate: Rate, slope: float, options: Options) -> Rate:
+def steer(rate: Rate, slope: float, classes: int, options: Options) -> Rate:
     """κ and c, after a step's update. Under the brake steps are short on purpose, so c must not make up for it."""
     if not (options.steer and rate.level > 0):
         return rate
-    # Damage to a classifier's body does not show in κ while its head is still learning.
-    highest = CLASSIFIER_COEFFICIENT if has_head(rate) else max(FIRST_COEFFICIENT, ceiling(rate))
+    target, highest = SLOPE_TARGET, max(FIRST_COEFFICIENT, ceiling(rate))
+    if has_head(rate):  # damage to the body does not show in κ while the head is learning, so c stays low
+        target, highest = HEAD_SLOPE_TARGET * _share_of_classes(classes), FIRST_COEFFICIENT
     if options.average:
-        rate = replace(rate, slope=rate.slope + SLOPE_RATE * (_clip(slope / rate.level, -2, 2) - rate.slope))
-        turn = rate.brake.factor**2 * _clip(SLOPE_TARGET - rate.slope, -STEERING, STEERING)
+        haste = max(1, HASTY_STEPS / rate.count)
+        heard = _clip(slope / rate.level, -2, 2)
+        rate = replace(rate, slope=rate.slope + min(1, haste * SLOPE_RATE) * (heard - rate.slope))
+        turn = rate.brake.factor**2 * _clip(haste * (target - rate.slope), -STEERING, STEERING)
         wanted = rate.coefficient * scalar.exp(turn)
     elif MEMBERS[options.member].small:  # there is no κ, and only shorter steps take the noise out of the weights
         wanted = FIRST_COEFFICIENT * math.sqrt(FADING_FROM / rate.count)
@@ -137,7 +159,7 @@ def steer(rate: Rate, slope: float, options: Options) -> Rate:
 def watch_passes(rate: Rate, loss: float, passes: int) -> Rate:
     """The brake, after a step. `passes` counts the whole passes over the data so far."""
     aimed = sum(group.value * group.size for group in rate.groups.values()) / rate.level if rate.level > 0 else 0.0
-    recorded = brake.record(rate.brake, min(loss, OUTLIER * rate.level), aimed, passes)
+    recorded = brake.record(rate.brake, min(loss, OUTLIER * rate.level), aimed, passes, rate.opening)
     return replace(rate, brake=brake.press(recorded, rate.slope, has_head(rate)))
 
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 from hf_emonavi.control import controller, stop
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
+from hf_emonavi.control.rate import HEAD
 from hf_emonavi.control.troubles import troubles
 from hf_emonavi.optim import backends, blocks, groups, state, stored
 from hf_emonavi.optim.averaging import Averaging
@@ -89,12 +90,21 @@ class EmoNavi(Averaging):
             self.set_classes(len(torch.atleast_1d(param_group["params"][-1])))
 
     def set_classes(self, classes: int) -> None:
-        """The outputs of the layer that is marked as `head`. They are read from the last tensor of its group."""
+        """The outputs of the layer that is marked as `head`. They are read from the last tensor of its group.
+
+        With many, the layer's weight takes the matrix direction.
+        """
         self.control = replace(self.control, classes=max(int(classes), 1))
+        heads = [group for group in self.param_groups if groups.rate_group(group, self.options) == HEAD]
+        wide = (param for group in heads for param in group["params"] if param.shape[:-1] == (classes,))
+        self._mark(dict.fromkeys(wide, "A") if classes in groups.MATRIX_CLASSES else {})
 
     def find_lora(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
         """Mark LoRA's factors for the matrix direction, by the names that PEFT gives them."""
-        if found := {param: factor for name, param in named_parameters if (factor := groups.factor_named(name))}:
+        self._mark({param: factor for name, param in named_parameters if (factor := groups.factor_named(name))})
+
+    def _mark(self, found: dict[Tensor, str]) -> None:
+        if found:
             known = zip(self._params(), itertools.chain(self.factors, itertools.repeat("")), strict=False)
             self.factors = tuple(found.get(param, factor) for param, factor in known)
 

@@ -22,6 +22,9 @@ Group = dict[str, Any]
 SLOWEST, FASTEST = 1 / 8, 16.0
 FAR_ABOVE = 8.0  # times the median matrix's size
 LEAST_SHARE = 0.01  # of the weights, so that an odd small table does not count
+# A head with this many classes steps like a factor A, so that the classes that a batch lacks are not crowded out.
+# Fewer gain nothing by it, and the cost grows with the cube of their number.
+MATRIX_CLASSES = range(32, 257)
 RANK_AXES = {"A": 0, "B": 1}
 _FACTOR = re.compile(r"(?:^|\.)lora_([AB])(?:\.|$)")
 

@@ -109,7 +109,7 @@ class EmoNaviCallback(TrainerCallback):
     def _direction(self) -> str:
         optimizer = self.optimizer
         if optimizer.uses_matrix_direction():
-            return "; direction: matrix, for LoRA's factors"
+            return "; direction: matrix"
         wanted = any(groups.wants_matrix_direction(group, optimizer.options) for group in optimizer.param_groups)
         has_lora = any(groups.factor_named(name) for name, _ in self.trainer.model.named_parameters())
         cut = wanted and has_lora and isinstance(optimizer.engine, ZeroEngine)

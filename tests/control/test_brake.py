@@ -7,13 +7,13 @@ import pytest
 from hf_emonavi.control import brake
 
 
-def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, slope=0.0, classifier=False):
+def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, slope=0.0, classifier=False, opening=None):
     """The factor after each step, for a loss given by the pass and the share of it that is done."""
     chance, state, seen = random.Random(seed), brake.Brake(), []
     for step in range(length * passes):
         done, at = divmod(step, length)
         loss = loss_at(done, (at + 0.5) / length) * math.exp(chance.gauss(0, noise))
-        state = brake.record(brake.press(state, slope, classifier), loss, aim, done)
+        state = brake.record(brake.press(state, slope, classifier), loss, aim, done, opening or loss_at(0, 0))
         seen.append(state.factor)
     return seen
 
@@ -43,12 +43,13 @@ def test_the_line_is_the_weighted_least_squares_fit(power):
 def test_it_tells_a_staircase_from_a_slide_that_falls_as_far(length, seed):
     stairs = factors(staircase, length, 4, 0.04, seed)
     assert set(stairs[:length]) == {1}
-    assert stairs[2 * length - 1] < 0.2
+    assert stairs[2 * length - 1] < 0.3
+    assert stairs[-1] < 0.1
     assert factors(slide, length, 4, 0.04, seed)[-1] > 0.7
 
 
 def test_it_acts_early_in_a_long_second_pass():
-    assert factors(staircase, 1000, 2, 0.05)[1050] < 0.1
+    assert factors(staircase, 1000, 2, 0.05)[1050] == pytest.approx(1 / 4, rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -60,14 +61,22 @@ def test_a_run_that_learns_much_may_memorise_more():
     def both(done, share):
         return staircase(done, share) * 0.4 ** (done + share)
 
-    assert factors(both, 50, 3)[-1] > 0.7 > 0.1 > factors(staircase, 50, 3)[-1]
+    assert factors(both, 50, 3)[-1] > 0.7 > 0.12 > factors(staircase, 50, 3)[-1]
+
+
+def test_the_fall_within_the_first_pass_counts_as_learnt():
+    assert factors(staircase, 50, 2, opening=30.0)[-1] > 0.8 > 0.3 > factors(staircase, 50, 2)[-1]
+
+
+def test_it_closes_no_faster_than_the_square_of_the_passes():
+    assert factors(staircase, 50, 4)[49::50] == pytest.approx([1, 1 / 4, 1 / 9, 1 / 16], rel=1e-3)
 
 
 def test_a_classifier_may_memorise_more():
     def low_stairs(done, share):
         return 3 * 0.95**done
 
-    assert factors(low_stairs, 16, 2, classifier=True)[-1] > 0.5 > 0.1 > factors(low_stairs, 16, 2)[-1]
+    assert factors(low_stairs, 16, 2, classifier=True)[-1] > 0.5 > 0.3 > factors(low_stairs, 16, 2)[-1]
 
 
 def test_a_drop_that_the_steps_were_too_short_to_memorise_is_learning():

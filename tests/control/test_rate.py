@@ -101,11 +101,34 @@ def test_a_lasting_rise_is_a_new_task():
 
 
 @pytest.mark.parametrize(("classes", "share"), [(1, 1 / 8), (4, 1 / 4), (64, 1), (1000, 1)])
-def test_a_head_has_its_own_rate_and_few_classes_lower_both(classes, share):
+def test_a_head_has_its_own_rate_and_few_classes_lower_it(classes, share):
     found = follow([2.0] * 101, WITH_HEAD, classes=classes)
-    assert value(found[100], "head") == pytest.approx(share * 0.8 * 0.4 * 2 / 2)
-    assert value(found[100]) == pytest.approx(share**0.5 * 0.08 * 2 / 100)
+    assert value(found[100], "head") == pytest.approx(share**1.5 * 0.6 * 2 / 2)
+    assert value(found[100]) == pytest.approx(0.6 * 0.12 * 1 / 100)
     assert value(follow([2.0] * 41, classes=classes)[-1]) == pytest.approx(0.08 * 2 / 100)  # no head
+
+
+def test_a_gradient_that_grows_with_the_head_does_not_stop_the_body():
+    def sums(step):
+        return Sums({"body": 100.0 * (1 + step), "head": 2.0}, l2=1.0 + step, slope=0.0)
+
+    found = follow([2.0] * 200, sums)
+    assert value(found[-1]) == pytest.approx(value(found[10]))
+
+
+def test_beside_a_head_the_body_slows_with_the_root_of_the_loss():
+    fallen, level = (follow([8.0] * 4 + [last] * 600, WITH_HEAD)[-1] for last in (2.0, 8.0))
+    assert value(fallen) == pytest.approx(value(level) / 2, rel=1e-3)
+
+
+def test_the_rate_of_a_head_does_not_rise_as_its_gradient_falls():
+    found = follow([2.0] * 200, lambda step: replace(STEADY, l1={"body": 100.0, "head": 2.0 if step < 20 else 0.1}))
+    assert value(found[-1], "head") == pytest.approx(value(found[20], "head"))
+
+
+def test_steps_that_are_too_long_at_the_start_shorten_at_once():
+    found = follow([8.0] * 4 + [2.0] * 8, replace(STEADY, slope=0.8))
+    assert found[-1].rate.coefficient < rate.FIRST_COEFFICIENT / 4
 
 
 def test_a_gradient_that_vanishes_raises_the_rate_only_with_the_square_of_time():
@@ -152,7 +175,7 @@ def test_a_loss_that_hovers_around_zero_gets_the_fallback_rate_and_one_that_fall
 
 
 def test_the_brake_slows_the_rates_and_the_average():
-    braked, free = (follow(staircase(40, 4), WITH_HEAD, length=40, brake=on)[-1] for on in (True, False))
+    braked, free = (follow(staircase(40, 8), WITH_HEAD, length=40, brake=on)[-1] for on in (True, False))
     assert value(braked, "head") == pytest.approx(brake.FLOOR * value(free, "head"), rel=0.05)
     assert value(braked) < 1.05 * brake.FLOOR * value(free)
     assert controller.average_weight(braked) < 0.2 * controller.average_weight(free)

@@ -71,3 +71,26 @@ def test_the_rule_knows_the_number_of_classes_under_trainer_in_a_plain_loop_and_
         assert optimizer.control.classes == expected
         optimizer.restart()
         assert optimizer.control.classes == expected
+
+
+def many_classes(classes):
+    config = tiny.classifier().config
+    config.num_labels = classes
+    return transformers.LlamaForSequenceClassification(config)
+
+
+@pytest.mark.parametrize(("classes", "matrix"), [(31, False), (32, True), (256, True), (257, False)])
+def test_a_head_with_many_classes_takes_the_matrix_direction(tmp_path, classes, matrix):
+    made = tiny.trained(tmp_path, net=many_classes(classes), data=tiny.labelled(tiny.rows()), max_steps=2)
+    assert ("column_sq" in find_optimizer(made).state[made.model.score.weight]) == matrix
+
+
+@pytest.mark.parametrize("saved_with", [range(0), range(32, 257)], ids=["adam", "matrix"])
+def test_a_resumed_head_keeps_its_direction(tmp_path, monkeypatch, saved_with):
+    given = {"data": tiny.labelled(tiny.rows()), "max_steps": 8, "save_strategy": "steps", "save_steps": 4}
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_emonavi.optim.groups.MATRIX_CLASSES", saved_with)
+        whole = tiny.trained(tmp_path, net=many_classes(40), **given)
+    resumed = tiny.trainer(tmp_path / "resumed", net=many_classes(40), **given)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert torch.equal(resumed.model.score.weight, whole.model.score.weight)
