@@ -27,11 +27,12 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
+from benchmarks.race import frozen_dtype, has_bf16
 from hf_emonavi import cli
 from hf_emonavi.data.tokens import IGNORED
 
 BIN = Path(sys.executable).parent
-TRL_FLAGS = "--use_peft --lora_r 16 --lora_target_modules all-linear --dtype bfloat16 --gradient_checkpointing false"
+TRL_FLAGS = "--use_peft --lora_r 16 --lora_target_modules all-linear --gradient_checkpointing false"
 
 
 def until_printed(command: list[str | Path], sign: bytes) -> float:
@@ -66,15 +67,15 @@ def emonavi(*argv: str | Path) -> None:
 
 
 def stock_evaluation(adapter: Path, rows: list[dict[str, str]], out: str) -> None:
-    """The adapter and its base, in bf16, on rows sorted by length."""
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.bfloat16)
+    """The adapter and its base, on rows sorted by length."""
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=frozen_dtype())
     tokenizer, examples = AutoTokenizer.from_pretrained(adapter), []
     tokenizer.pad_token = tokenizer.eos_token
     for row in rows:
         prompt, reply = tokenizer.encode(row["prompt"] + "\n"), tokenizer.encode(row["response"] + tokenizer.eos_token)
         examples.append({"input_ids": prompt + reply, "labels": [IGNORED] * len(prompt) + reply})
     examples.sort(key=lambda example: len(example["input_ids"]))
-    arguments = TrainingArguments(out, bf16=True, use_cpu=not torch.cuda.is_available(), disable_tqdm=True)
+    arguments = TrainingArguments(out, bf16=has_bf16(), use_cpu=not torch.cuda.is_available(), disable_tqdm=True)
     trainer = Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer))
     trainer.evaluate(examples)
     with model.disable_adapter():
@@ -97,6 +98,7 @@ def contests(model: str, rows: list[dict[str, str]], held_out: int, work: Path) 
     AutoTokenizer.from_pretrained(model).save_pretrained(adapter)
     lora = [BIN / "emonavi", "lora", "--model_name_or_path", model, "--train_file", work / "train.json"]
     sft = [BIN / "trl", "sft", "--model_name_or_path", model, "--dataset_name", work / "trl", *TRL_FLAGS.split()]
+    sft += ["--dtype", frozen_dtype(), "--bf16", str(has_bf16())]
     sft += [] if torch.cuda.is_available() else ["--use_cpu"]
     evaluations = (
         lambda _: emonavi("eval", adapter, "--eval_file", work / "held.json", "--eval_answers", "0"),

@@ -1,7 +1,8 @@
 """The recipe and its rivals, each in a process of its own, on the same rows.
 
 The processes take turns at each step, so that other work on the machine slows all alike. On one thread of a CPU the
-clock is processor time. All train in bf16, with LoRA of rank 16 on all linear layers or with all weights in fp32.
+clock is processor time. All compute in bf16 if the device has it, and else in fp32, since emulated bf16 is ten times
+slower. They train LoRA of rank 16 on all linear layers, or all weights, which stay in fp32.
 """
 
 import json
@@ -57,10 +58,22 @@ def recipe(course: Course, folder: str, flags: tuple[str, ...] = ()) -> None:
     cli.main([*argv, "--eval_answers", "0", *flags])
 
 
+def has_bf16() -> bool:
+    import torch
+
+    from hf_emonavi.recipes import hardware
+
+    return hardware.gpu_has_bf16() if torch.cuda.is_available() else hardware.cpu_has_bf16()
+
+
+def frozen_dtype() -> str:
+    return "bfloat16" if has_bf16() else "float32"
+
+
 def _arguments(course: Course) -> dict[str, Any]:
     import torch
 
-    given = {"bf16": True, "use_cpu": not torch.cuda.is_available(), "gradient_checkpointing": False}
+    given = {"bf16": has_bf16(), "use_cpu": not torch.cuda.is_available(), "gradient_checkpointing": False}
     given |= {"max_steps": course.steps, "per_device_train_batch_size": course.batch, "warmup_steps": 0.1}
     return given | {"disable_tqdm": True, "save_strategy": "no"}
 
@@ -78,7 +91,7 @@ def trl(course: Course, folder: str, **settings: Any) -> None:
     from transformers.utils import is_flash_attn_2_available
     from trl import SFTConfig, SFTTrainer
 
-    loading = {"dtype": "float32" if course.full else "bfloat16"}
+    loading = {"dtype": "float32" if course.full else frozen_dtype()}
     if torch.cuda.is_available() and is_flash_attn_2_available():
         loading["attn_implementation"] = "flash_attention_2"
     rows = Dataset.from_list([{"prompt": f"{prompt}\n", "completion": reply} for prompt, reply in course.rows])
