@@ -14,8 +14,9 @@ from torch import Tensor
 from hf_emonavi.control import brake, controller
 from hf_emonavi.optim import EmoNavi
 
-SHARE = 0.04  # of the work goes into looks, in runs of SHORT_RUN steps or more
+SHARE = 0.047  # of the work goes into looks, in runs of SHORT_RUN steps or more
 SHORT_RUN = 200
+GROWTH = 1.55  # of the run from look to look before that; just over the stop's 1.5, so that each look can end it
 FORWARD_COST = 0.45  # of training on the same tokens, with LoRA; less with full weights
 BATCHES, FEWEST_ROWS = 3, 8  # in a look
 CUT, RECOVERY = 4.0, 2.0  # of the rate, after a rise and after a new best
@@ -29,7 +30,8 @@ def is_due(step: int, batches: float) -> bool:
     """Whether to look after this step, at rows worth so many batches. It counts no seconds, so a resumed run agrees."""
 
     def affordable(steps: int) -> int:
-        return max(1, int(SHARE * max(steps, math.sqrt(SHORT_RUN * steps)) / (FORWARD_COST * max(batches, BATCHES))))
+        looks = SHARE * max(steps, SHORT_RUN) / (FORWARD_COST * max(batches, BATCHES))
+        return max(1, int(looks + math.log(min(max(steps, 1) / SHORT_RUN, 1), GROWTH)))
 
     return step == 0 or affordable(step) > affordable(step - 1)
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi
+from hf_emonavi.control import stop
 from hf_emonavi.trainer import guide
 
 ROWS = torch.tensor([1.0, 5.0, 9.0, 2.0])
@@ -65,3 +67,13 @@ def test_a_run_that_ends_between_looks_is_looked_at_once_more():
 def test_looks_are_under_a_twentieth_of_the_work(steps, batches):
     looks = sum(guide.is_due(step, batches) for step in range(steps + 1))
     assert 0 < looks * guide.FORWARD_COST * batches < 0.05 * steps
+
+
+def test_each_early_look_can_end_a_run_whose_loss_has_settled():
+    looks = [step for step in range(guide.SHORT_RUN + 10) if guide.is_due(step, guide.BATCHES)]
+    for settled_at, following in itertools.pairwise(look for look in looks if look >= stop.MIN_STEPS / guide.GROWTH):
+        state = stop.Stop()
+        for step in looks[: looks.index(following) + 1]:
+            assert state.reason is None
+            state = stop.after_held_out(state, step, 1 + 1 / (1 + min(step, settled_at) / 50))
+        assert "settled" in state.reason
