@@ -19,21 +19,34 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.recipe_runs import first_lines, run_recipe
+from benchmarks.recipe_runs import run_recipe
 from benchmarks.templates import shipped
 
 MEASURES = ("A call that parses", "The right tool", "And the right arguments", "Stops by itself")
 LONGEST_ANSWER = 128
 
 
-def cases(path: Path, count: int) -> list[tuple[list[Any], list[Any], dict[str, Any]]]:
+def dialogues(path: Path, calls: int | None) -> list[dict[str, Any]]:
+    """A file's dialogues. Those with more turns that call tools than `calls` end after so many."""
+    found = list(map(json.loads, path.read_bytes().splitlines()))
+    for messages in (dialogue["messages"] for dialogue in found):
+        if calls and len(places := calling(messages)) > calls:
+            del messages[places[calls - 1] + 1 :]
+    return found
+
+
+def calling(messages: list[Any]) -> list[int]:
+    return [at for at, message in enumerate(messages) if message.get("tool_calls")]
+
+
+def cases(held_out: list[dict[str, Any]], count: int) -> list[tuple[list[Any], list[Any], dict[str, Any]]]:
     """The messages before a call, the tools, and the call."""
     draw, found = random.Random(0), []
-    for dialogue in map(json.loads, path.read_bytes().splitlines()):
+    for dialogue in held_out:
         messages = dialogue["messages"]
         for call in itertools.chain(*(message.get("tool_calls", []) for message in messages)):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        if places := [at for at, message in enumerate(messages) if message.get("tool_calls")]:
+        if places := calling(messages):
             at = draw.choice(places)
             found.append((messages[:at], dialogue["tools"], messages[at]["tool_calls"][0]["function"]))
     return found[:count]
@@ -71,19 +84,24 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--rows", type=int, help="train on the first dialogues only")
+    parser.add_argument("--calls", type=int, help="end every dialogue after so many calls, to save time")
     parser.add_argument("--tests", type=int, default=100)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/tool_calls"), help="a finished run is reused")
     args, further = parser.parse_known_args()
-    rows, run = first_lines(args.data / "train.jsonl", args.rows, args.output_dir), args.output_dir / "run"
-    flags = ["--model_name_or_path", args.model, "--train_file", rows, "--chat_template", shipped()["qwen2_5"]]
+    rows, run = args.output_dir / "train.jsonl", args.output_dir / "run"
+    rows.parent.mkdir(parents=True, exist_ok=True)
+    chosen = dialogues(args.data / "train.jsonl", args.calls)[: args.rows]
+    rows.write_text("".join(json.dumps(dialogue) + "\n" for dialogue in chosen), encoding="utf-8")
+    flags = ["--model_name_or_path", args.model, "--train_file", str(rows), "--chat_template", shipped()["qwen2_5"]]
     results = run_recipe("lora", run, flags + further)
     print(f"{results['steps']} steps; held-out loss {results['eval_loss']:.3f}. {results['stop_reason']}\n", flush=True)
 
-    tests, tokenizer = cases(args.data / "test.jsonl", args.tests), AutoTokenizer.from_pretrained(run)
+    tests = cases(dialogues(args.data / "test.jsonl", args.calls), args.tests)
+    tokenizer = AutoTokenizer.from_pretrained(run)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"| Of {len(tests)} | {' | '.join(MEASURES)} |\n|---|{'---|' * len(MEASURES)}")
     for name, kind, source in (("Before", AutoModelForCausalLM, args.model), ("After", AutoPeftModelForCausalLM, run)):
-        counts = score(kind.from_pretrained(source, dtype=torch.bfloat16).to(device), tokenizer, tests)
+        counts = score(kind.from_pretrained(source, dtype=torch.float32).to(device), tokenizer, tests)
         print(f"| {name} | {' | '.join(map(str, counts))} |", flush=True)
 
 
