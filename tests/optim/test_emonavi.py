@@ -128,6 +128,8 @@ def test_a_bad_step_changes_nothing(loss, grad, options, device):
     with pytest.warns(UserWarning, match="left out a step"):
         optimizer.observe(loss)
         optimizer.step()
+        if device != "cpu":  # which reports a step only when asked, or at the next
+            optimizer.catch_up()
     assert optimizer.telemetry()["step_size"] == 0
     loop.train(net, optimizer, range(4, 8))
     expected_net, expected = loop.run(8, device=device, **options)
