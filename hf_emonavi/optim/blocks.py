@@ -101,16 +101,8 @@ def gather(part: Part, states: dict[Tensor, State], options: Options) -> list[Bl
         weight, grad, shards = (local(param), local(grad), shard_count(param)) if sharded else (param, grad, 1)
         dense, matrix = weight.is_contiguous() and grad.is_contiguous(), not plain and weight.ndim > 1
         age = state["step"] if plain else (state["step"], state.get("fact_step"), state.get("factor_step"))
-        key = (
-            age,
-            len(state),
-            device,
-            dtype,
-            grad.dtype,
-            dense,
-            matrix,
-            sharded and (param.device_mesh, param.placements),
-        )
+        layout = (param.device_mesh, param.placements) if type(param) is DTensor else None
+        key = (age, len(state), device, dtype, grad.dtype, dense, matrix, layout)
         block = blocks.get(key) or blocks.setdefault(key, Block(part, dense, matrix, shards))
         block.add(param, state, weight, grad)
     return list(blocks.values())

@@ -26,7 +26,7 @@ def toward(old: Tensor, new: Tensor, share: float) -> Tensor:
     return old.lerp(new, share.to(old) if isinstance(share, Tensor) else share)
 
 
-def _times(x: Tensor, factor: float) -> Tensor:
+def _times(x: Tensor, factor: float | Tensor) -> Tensor:
     """A scalar may be a tensor with a tangent. A plain 1 is spared its pass."""
     return x * factor if isinstance(factor, Tensor) or factor != 1 else x
 

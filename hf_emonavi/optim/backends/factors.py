@@ -51,8 +51,8 @@ def _whole_gradients(batch: Block, counts: dict[Kind, int]) -> Tensor:
         return _joined(batch.grads)
     flat = batch.grads[0].new_zeros(sum(count * shape.numel() for (shape, _), count in counts.items()))
     places = [place for stack in matrix.as_stacks(flat, counts) for place in dtensor.own_share(stack, like).unbind()]
-    if any(map(Tensor.numel, places)):
-        torch._foreach_copy_(*([x for x in column if x.numel()] for column in (places, batch.grads)))
+    if grads := [grad for grad in batch.grads if grad.numel()]:
+        torch._foreach_copy_([place for place in places if place.numel()], grads)
     return rounding.wide(dtensor.summed(flat, like))
 
 
