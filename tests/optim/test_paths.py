@@ -56,11 +56,12 @@ LARGE = [(3, 33_001), (5,), (), (0,), (257, 129), (70_001,), (31, 7)]  # past th
 
 
 @on_each_fast_path
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("average", [False, True])
+@pytest.mark.parametrize(
+    ("average", "beta1", "transposed"), [(False, 0.9, False), (True, 0.9, False), (True, 0, False), (True, 0.9, True)]
+)
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.float32], [torch.float16, torch.bfloat16, torch.float32]])
-def test_large_tensors_round_as_in_the_reference(dtypes, average, transposed, path, device):
-    options = {"lr": 0.01, "weight_decay": 0.1, "average": average}
+def test_large_tensors_round_as_in_the_reference(dtypes, average, beta1, transposed, path, device):
+    options = {"lr": 0.01, "weight_decay": 0.1, "average": average, "betas": (beta1, 0.999)}
     expected, _ = run(LARGE, dtypes, device, transposed, path="reference", **options)
     chunk = gpu.CHUNK if device == "cuda" else 2**15  # Triton's interpreter is slow with many programs
     with batches_of(40_000), mock.patch.object(gpu, "CHUNK", chunk):

@@ -86,21 +86,23 @@ typedef struct {
 } Phases;
 
 #define EACH(count) _Pragma("omp simd") for (int i = 0; i < (count); i++)
-#define NEXT_M(m, g) (s->beta1 * (m) + s->rest1 * (g))
+#define NEXT_M(m, g) (lean ? (g) : s->beta1 * (m) + s->rest1 * (g))
 #define NEXT_V(v, g) (s->beta2 * (v) + s->rest2 * (g) * (g))
 #define STEP(m, v) (s->lr * (m) / (sqrtf(v) + s->eps))
-#define FILTERED(step, g) (fabsf(g) < s->least ? 0 : (step))
+#define FILTERED(step, g) (!lean && fabsf(g) < s->least ? 0 : (step))
 #define NEXT_MEAN(mean, w) ((mean) + s->mean_weight * ((w) - (mean)))
 
-/* Both of these update up to LANES words, and add each word's part of the slope, as it was before, to its lane. */
+/* Both of these update up to LANES words, and add each word's part of the slope, as it was before, to its lane.
+ * `lean` is the default step, which has no first moment and no filter. */
 
-INLINE void update_wide(const Chunk *c, int words, const Scalars *s, int averaged, float *lanes) {
+INLINE void update_wide(const Chunk *c, int words, const Scalars *s, int averaged, int lean, float *lanes) {
     float *w = c->w, *raw = c->g, *m = c->m, *v = c->v, *mean = c->mean;
     EACH(words) {
         const float g = raw[i] * s->grad_factor, m1 = NEXT_M(m[i], g), v1 = NEXT_V(v[i], g);
         const float w1 = s->keep * w[i] - FILTERED(STEP(m1, v1), g);
         if (averaged) lanes[i] += raw[i] * (w[i] - mean[i]), mean[i] = NEXT_MEAN(mean[i], w1);
-        w[i] = w1, m[i] = m1, v[i] = v1;
+        if (!lean) m[i] = m1;
+        w[i] = w1, v[i] = v1;
     }
 }
 
@@ -111,12 +113,12 @@ INLINE uint32_t pair(float low, float high, uint32_t dither) {
     return (bits_of(low) + (dither >> 16)) >> 16 | ((bits_of(high) + (dither >> 16)) & UPPER);
 }
 
-/* In short loops: as one, its chain of dependent instructions is too long for a CPU to overlap with the next. */
-INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Phases *phase, int averaged,
+/* In two loops: as one, its chain of dependent instructions is too long for a CPU to overlap with the next. */
+INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Phases *phase, int averaged, int lean,
                           float *lanes) {
     Word *w = c->w, *g = c->g, *m = c->m, *v = c->v, *mean = c->mean;
     uint32_t hashes[LANES];
-    float g0[LANES], g1[LANES], m0[LANES], m1[LANES], v0[LANES], v1[LANES], w0[LANES], w1[LANES];
+    float g0[LANES], g1[LANES], m0[LANES], m1[LANES], v0[LANES], v1[LANES];
     EACH(words) {
         const uint32_t hash = (((uint32_t)(c->start / 2) + (uint32_t)i) & 0x7FFFu) * 0x2C1B3C6Du;
         g0[i] = LOW(g[i]) * s->grad_factor, g1[i] = HIGH(g[i]) * s->grad_factor;
@@ -125,11 +127,10 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
         v0[i] = NEXT_V(LOW(v[i]), g0[i]), v1[i] = NEXT_V(HIGH(v[i]), g1[i]);
     }
     EACH(words) {
-        w0[i] = FILTERED(STEP(m0[i], v0[i]), g0[i]), w1[i] = FILTERED(STEP(m1[i], v1[i]), g1[i]);
-        m[i] = pair(m0[i], m1[i], hashes[i] + phase->m), v[i] = pair(v0[i], v1[i], hashes[i] + phase->v);
-    }
-    EACH(words) {
-        const float low = s->keep * LOW(w[i]) - w0[i], high = s->keep * HIGH(w[i]) - w1[i];
+        const float step0 = FILTERED(STEP(m0[i], v0[i]), g0[i]), step1 = FILTERED(STEP(m1[i], v1[i]), g1[i]);
+        if (!lean) m[i] = pair(m0[i], m1[i], hashes[i] + phase->m);
+        v[i] = pair(v0[i], v1[i], hashes[i] + phase->v);
+        const float low = s->keep * LOW(w[i]) - step0, high = s->keep * HIGH(w[i]) - step1;
         if (averaged) {
             lanes[i] += LOW(g[i]) * (LOW(w[i]) - LOW(mean[i])) + HIGH(g[i]) * (HIGH(w[i]) - HIGH(mean[i]));
             mean[i] = pair(NEXT_MEAN(LOW(mean[i]), low), NEXT_MEAN(HIGH(mean[i]), high), hashes[i] + phase->mean);
@@ -138,7 +139,7 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
     }
 }
 
-INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int averaged) {
+INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int averaged, int lean) {
     const int words = narrow ? c.size / 2 : c.size;
     float lanes[LANES] = {0};
     float spare[2][LANES]; /* for moments that are absent, which read as 1 */
@@ -148,14 +149,14 @@ INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int ave
         Word *m = c.m ? (Word *)c.m + first : (Word *)spare[0], *v = c.v ? (Word *)c.v + first : (Word *)spare[1];
         const Chunk part = {w, g, m, v, averaged ? (Word *)c.mean + first : NULL, 0, c.start + 2 * first};
         for (int at = AHEAD; at < AHEAD + LANES && first + at < words; at += CACHE_LINE) {
-            __builtin_prefetch(w + at), __builtin_prefetch(g + at);
-            __builtin_prefetch(m + at), __builtin_prefetch(v + at);
+            __builtin_prefetch(w + at), __builtin_prefetch(g + at), __builtin_prefetch(v + at);
+            if (!lean) __builtin_prefetch(m + at);
             if (averaged) __builtin_prefetch((Word *)part.mean + at);
         }
         const int count = words - first < LANES ? words - first : LANES;
-        if (narrow && count == LANES) update_narrow(&part, LANES, &s, &phase, averaged, lanes); /* unrolled */
-        else if (narrow) update_narrow(&part, count, &s, &phase, averaged, lanes);
-        else update_wide(&part, count, &s, averaged, lanes);
+        if (narrow && count == LANES) update_narrow(&part, LANES, &s, &phase, averaged, lean, lanes); /* unrolled */
+        else if (narrow) update_narrow(&part, count, &s, &phase, averaged, lean, lanes);
+        else update_wide(&part, count, &s, averaged, lean, lanes);
     }
     double slope = 0;
     for (int i = 0; i < LANES; i++) slope += lanes[i];
@@ -164,16 +165,19 @@ INLINE double update_words(Chunk c, Scalars s, Phases phase, int narrow, int ave
 
 FOR_EACH_CPU static void update_chunk(Chunk *c, const Scalars *s, const Phases *phase, int narrow) {
     /* Each branch passes constants, so that the compiler makes a loop with no branches for it. */
-    if (narrow && c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 1, 1);
-    else if (narrow) update_words(*c, *s, *phase, 1, 0);
-    else if (c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 0, 1);
-    else update_words(*c, *s, *phase, 0, 0);
+    const int lean = c->mean && !c->m && !s->least;
+    if (narrow && lean) c->sums[SLOPE] = update_words(*c, *s, *phase, 1, 1, 1);
+    else if (narrow && c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 1, 1, 0);
+    else if (narrow) update_words(*c, *s, *phase, 1, 0, 0);
+    else if (lean) c->sums[SLOPE] = update_words(*c, *s, *phase, 0, 1, 1);
+    else if (c->mean) c->sums[SLOPE] = update_words(*c, *s, *phase, 0, 1, 0);
+    else update_words(*c, *s, *phase, 0, 0, 0);
     if (narrow && c->size % 2) { /* the odd one out borrows a partner */
         uint16_t *from[5] = {c->w, c->g, c->m, c->v, c->mean};
         uint32_t word[5];
         for (int k = 0; k < 5; k++) word[k] = from[k] ? from[k][c->size - 1] : ONE;
         Chunk last = {word, word + 1, word + 2, word + 3, word + 4, 2, c->start + c->size - 1};
-        const double slope = update_words(last, *s, *phase, 1, 1);
+        const double slope = update_words(last, *s, *phase, 1, 1, 0);
         if (c->mean) c->sums[SLOPE] += slope;
         for (int k = 0; k < 5; k++)
             if (from[k] && from[k] != c->g) from[k][c->size - 1] = (uint16_t)word[k];

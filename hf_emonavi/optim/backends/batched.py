@@ -124,7 +124,7 @@ def _adam(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) ->
     first, second = (move.plan.prefix + key for key in ("exp_avg", "exp_avg_sq"))
     in_place = columns["weight"][0].dtype == room.dtype and move.taken is None
     taken, vetoed = (1.0, None) if move.taken is None else (move.taken.to(room.dtype), (~move.taken).float())
-    unscale, share = 1 / move.divisor, taken * move.average_weight
+    unscale = 1 / move.divisor
     # The kernel corrects the moments' bias from a step count. With one this high it leaves that to `Move.folded`.
     never = torch.full((), 1e30, dtype=torch.float32, device=room.device)
     for start, piece in (piece for pieces in _batches(columns) for piece in pieces):
@@ -154,7 +154,9 @@ def _adam(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) ->
             maximize=False,
             found_inf=vetoed,
         )
-        for mean, weight in zip(held.get("average", ()), held["weight"], strict=False):
-            mean.lerp_(weight, share)
+        if "average" in held and in_place:
+            torch._foreach_lerp_(held["average"], held["weight"], move.average_weight)
+        elif "average" in held:
+            flat["average"].lerp_(flat["weight"], taken * move.average_weight)
         for key in () if in_place else flat:
             dither.write(piece[key], flat[key], key, start)

@@ -36,6 +36,6 @@ def measure(block: Block) -> Tensor:
 def update(block: Block, move: Move) -> Tensor:
     scalars = struct.pack("10f", 1 / move.divisor, *move.for_kernels())
     phases = struct.pack("4i", *rounding.phases(move.step))
-    slope = _native.update(*_arguments(block, block.table(*block.kernel_columns(move.plan.prefix))), scalars, phases)
-    torch.autograd.graph.increment_version(block.weights)
-    return torch.tensor(slope, dtype=torch.float64, device="cpu")
+    arguments = _arguments(block, block.table(*block.kernel_columns(move.plan.prefix)))
+    torch.autograd.graph.increment_version(block.weights)  # before the kernel drives their records out of the cache
+    return torch.tensor(_native.update(*arguments, scalars, phases), dtype=torch.float64, device="cpu")
