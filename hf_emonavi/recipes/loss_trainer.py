@@ -199,15 +199,9 @@ class LossTrainer(Trainer):
                 pass
             self._use_less()
 
-    @torch.no_grad()
     def _score(self, model: Any, rows: list[Example]) -> Tensor:
-        made = self._passes.build(rows)
-        with self._passes.running(made), self.compute_loss_context_manager():
-            logits = model(**made.inputs).logits
-        each = self._passes.scorer.losses(logits, made.targets)[1]
-        if self._classify:
-            return torch.stack([each, (logits.argmax(-1) == made.targets.ids).float()], 1)
-        return torch.stack([part.sum() for part in each.split(list(map(self._job.task.count, rows)))])[:, None]
+        with self.compute_loss_context_manager():
+            return self._passes.score(model, rows)
 
     def _plan(self, examples: Sequence[Example]) -> list[list[Example]]:
         assert self._fit is not None

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from accelerate.utils import extract_model_from_parallel, is_compiled_module
 from datasets import Dataset
 from jinja2 import TemplateError
@@ -23,11 +24,13 @@ from hf_emonavi.tasks.chat import settle_template
 from hf_emonavi.tasks.generation import Exchange, complete, decoded, judge_replies, spread
 from hf_emonavi.tasks.losses import Scorer, Targets
 from hf_emonavi.tasks.packing import send
-from hf_emonavi.tasks.task import Answer, Decoding, Example, Findings, Prompt, Task
+from hf_emonavi.tasks.passes import Passes
+from hf_emonavi.tasks.task import BATCH_TOKENS, Answer, Decoding, Example, Findings, Prompt, Task
 
 logger = logging.getLogger(__name__)
 
 OPENING = 32  # The most tokens of a plain text that serve as its prompt.
+PLANNED_ROWS = 64  # To be scored, this many at a time are shared among passes.
 ASK = """inputs = tokenizer.apply_chat_template(
     [{"role": "user", "content": "Hello!"}], add_generation_prompt=True, return_tensors="pt"
 )"""
@@ -92,6 +95,19 @@ class Causal(Task):
         return reply_losses(
             model, [one["input_ids"] for one in examples], [one["labels"] for one in examples], pad
         ), None
+
+    def scored(self, model: Any, examples: Dataset, pad: int) -> tuple[Tensor, Tensor | None]:
+        """The plain loss is taken as in training: of packed rows, in chunks."""
+        if not self.plain_loss:
+            return super().scored(model, examples, pad)
+        passes, parts = Passes(model, Collator(pad), model.device), []
+        passes.try_out(model, may_use_flash=False, sharded=False)
+        for start in range(0, len(examples), PLANNED_ROWS):
+            rows = [examples[at] for at in range(start, min(start + PLANNED_ROWS, len(examples)))]
+            groups = passes.plan(rows, BATCH_TOKENS)
+            losses = torch.cat([passes.score(model, [rows[at] for at in group]) for group in groups])[:, 0].cpu()
+            parts.append(losses[torch.tensor(list(itertools.chain(*groups))).argsort()])
+        return torch.cat(parts), None
 
     def findings(
         self, model: Any, tokenizer: PreTrainedTokenizerBase, examples: Dataset, pad: int, answers: int

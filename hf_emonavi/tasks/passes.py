@@ -125,6 +125,18 @@ class Passes:
         with attending(self._config, made.attention), self.scorer.sparing(made.targets, smoothing):
             yield
 
+    @torch.no_grad()
+    def score(self, model: Any, examples: Sequence[Example]) -> Tensor:
+        """One pass. For each row its summed loss, with a hit or a miss for a classifier."""
+        made = self.build(examples)
+        with self.running(made):
+            logits = model(**made.inputs).logits
+        each = self.scorer.losses(logits, made.targets)[1]
+        if self._collator.classify:
+            return torch.stack([each, (logits.argmax(-1) == made.targets.ids).float()], 1)
+        counts = [sum(label != IGNORED for label in example["labels"][1:]) for example in examples]
+        return torch.stack([part.sum() for part in each.split(counts)])[:, None]
+
     def _packs(self, examples: Sequence[Example]) -> bool:
         """Our attention has no window, which makes no difference to rows that are within it."""
         longest = max(len(example["input_ids"]) for example in examples)

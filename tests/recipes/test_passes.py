@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
@@ -16,7 +17,7 @@ from hf_emonavi.data.batches import Collator
 from hf_emonavi.data.tokens import IGNORED
 from hf_emonavi.recipes import memory
 from hf_emonavi.recipes.job import Stage, prepare
-from hf_emonavi.tasks import chunks, packing, passes
+from hf_emonavi.tasks import causal, chunks, packing, passes
 from hf_emonavi.tasks.fused_lora import streamline_adapters
 from tests.recipes import stock, tiny
 from tests.recipes.test_training import history
@@ -89,6 +90,20 @@ def test_a_step_is_the_models_own_on_the_padded_batch(
     assert ("Rows are packed" in recipes.messages) == MODELS[name][2]
     assert history(run, "loss") == pytest.approx([loss], abs=1e-5)
     torch.testing.assert_close(gradients, {name: param.grad for name, param in model.named_parameters()})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_evaluation_gives_each_row_the_loss_that_it_has_alone(monkeypatch, name):
+    monkeypatch.setattr(causal, "PLANNED_ROWS", 5)
+    monkeypatch.setattr(causal, "BATCH_TOKENS", 30)
+    draw, model, widths = random.Random(0), make_model(name).eval(), []
+    ids = [[7, 8, 9, *draw.choices(range(400), k=length)] for length in (2, 9, 3, 8, 1, 5, 14, 4)]
+    rows = Dataset.from_list([{"input_ids": row, "labels": [IGNORED] * 3 + row[3:]} for row in ids])
+    alone = [model(torch.tensor([row])).logits[0, 2:-1].log_softmax(-1)[range(len(row) - 3), row[3:]] for row in ids]
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    torch.testing.assert_close(causal.Causal().scored(model, rows, 0)[0], -torch.stack([*map(torch.sum, alone)]))
+    if name == "llama":  # The last three rows, with the two tokens that predict no label once.
+        assert widths[-1] == 2 + 6 + 15 + 5
 
 
 def test_the_held_out_loss_is_that_of_stock_transformers(recipes, rows):
