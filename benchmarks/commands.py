@@ -3,7 +3,8 @@
     OMP_NUM_THREADS=1 python -m benchmarks.commands --data E2E_FOLDER
 
 The two sides take turns, and the clock is processor time. Start-up runs from the real command to its first step, with
-its child processes, a cached model, and rows that are not yet tokenized. The others leave the imports out.
+its child processes, a cached model, and rows that are not yet tokenized. `load` is the same without our first look at
+the held-out rows. The others leave the imports out.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from hf_emonavi import cli
 from hf_emonavi.data.tokens import IGNORED
 
 BIN = Path(sys.executable).parent
+JOBS = ("start", "load", "eval", "fold")
 TRL_FLAGS = "--use_peft --lora_r 16 --lora_target_modules all-linear --gradient_checkpointing false"
 
 
@@ -108,6 +110,7 @@ def contests(model: str, rows: list[dict[str, str]], held_out: int, work: Path) 
     return {
         # The last that each prints before its first step: the guide's first look, and an empty bar.
         "start": [lambda: until_printed(lora, b"Step 0/"), lambda: until_printed(sft, b"?it/s]")],
+        "load": [lambda: until_printed(lora, b"tokens a pass"), lambda: until_printed(sft, b"?it/s]")],
         "eval": [functools.partial(timed, action) for action in evaluations],
         "fold": [functools.partial(timed, action) for action in folds],
     }
@@ -117,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--jobs", nargs="+", choices=["start", "eval", "fold"], default=["start", "eval", "fold"])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--held_out", type=int, default=64, help="rows to evaluate")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -29,6 +29,7 @@ RIVALS: dict[str, dict[str, Any]] = {
 }
 HELD_OUT, TEST = 24, 48
 SCORE_EVERY = 4
+ANY = range(MAX_LENGTH)
 
 
 def _table(path: Path, *columns: str) -> Iterator[Pair]:
@@ -49,22 +50,22 @@ def _entities(folder: Path) -> Iterator[Pair]:
         yield " ".join(word for word, _ in words), named or "No entity."
 
 
-# How each kind of rows is read, and the fewest tokens in one.
+# How each kind of rows is read, and how many tokens one may have.
 ROWS = {
-    "short": (lambda folder: _table(folder / "e2e/train.csv", "mr", "ref"), 0),
-    "tweets": (_entities, 0),
-    "maths": (lambda folder: _table(folder / "gsm8k/train.jsonl", "question", "answer"), 0),
-    "mix": (_first_exchanges, 0),
-    "long": (_first_exchanges, 400),
-    "classes": (lambda folder: _table(folder / "banking77/train.csv", "text", "category"), 0),
+    "short": (lambda folder: _table(folder / "e2e/train.csv", "mr", "ref"), ANY),
+    "tweets": (_entities, ANY),
+    "maths": (lambda folder: _table(folder / "gsm8k/train.jsonl", "question", "answer"), ANY),
+    "mix": (_first_exchanges, range(512)),
+    "long": (_first_exchanges, range(400, MAX_LENGTH)),
+    "classes": (lambda folder: _table(folder / "banking77/train.csv", "text", "category"), ANY),
 }
 
 
 def course_of(args: argparse.Namespace) -> Course:
     from tokenizers import Tokenizer
 
-    (read, fewest), tokenizer = ROWS[args.rows], Tokenizer.from_pretrained(args.model)
-    rows = [row for row in read(args.data) if fewest <= len(tokenizer.encode("\n".join(row))) < MAX_LENGTH]
+    (read, lengths), tokenizer = ROWS[args.rows], Tokenizer.from_pretrained(args.model)
+    rows = [row for row in read(args.data) if len(tokenizer.encode("\n".join(row))) in lengths]
     random.Random(0).shuffle(rows)
     count = args.batch * (WARM_UP + args.steps)
     train, classify = rows[:count], args.rows == "classes"
