@@ -17,10 +17,11 @@ from benchmarks.quality.cases import PYTHIA_14, Case
 from hf_emonavi import cli
 
 TASKS = ("banking77-questions", "e2e")
+REPLAYS = (0.25, 0.5)
 
 
 def train(benches: list[Bench], epochs: int, seed: int, folder: Path) -> dict[str, Path]:
-    """The three results. Each way trains on every row `epochs` times; replayed rows come on top."""
+    """The results. Each way trains on every row `epochs` times; replayed rows come on top."""
     rows, held_out = (
         [[{"messages": tokens.messages(row)} for row in bench.rows[part]] for bench in benches] for part in (0, 1)
     )
@@ -31,11 +32,16 @@ def train(benches: list[Bench], epochs: int, seed: int, folder: Path) -> dict[st
         return hf_emonavi.finetune(benches[0].source, output_dir=folder / name, **flags, **data).path
 
     stages = [{"name": name, "train_file": rows[at], "eval_file": held_out[at]} for at, name in enumerate(TASKS)]
-    hf_emonavi.finetune(benches[0].source, None, "layered", stages=stages, output_dir=folder / "layered", **flags)
+    layered = {}
+    for replay in REPLAYS:
+        more = {"stages": stages, "replay": replay, "output_dir": folder / f"layered-{replay}"}
+        layered[f"Layered, `replay: {replay}`"] = hf_emonavi.finetune(
+            benches[0].source, None, "layered", **more, **flags
+        ).path
     shards = [str(run(f"shard-{part}", shard=f"{part}/2")) for part in (1, 2)]
     if cli.main(["merge", *shards, "--output_dir", str(folder / "merged")]):
         raise SystemExit(1)
-    return {"One joint run": run("joint"), "Layered": folder / "layered" / TASKS[-1], "Merged": folder / "merged"}
+    return {"One joint run": run("joint"), **layered, "Merged": folder / "merged"}
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ SHORT_RUN = 200
 GROWTH = 1.55  # of the run from look to look before that; just over the stop's 1.5, so that each look can end it
 FORWARD_COST = 0.45  # of training on the same tokens, with LoRA; less with full weights
 BATCHES, FEWEST_ROWS = 3, 8  # in a look
+STANDARD_ERRORS = 1.5  # in a clear rise. One row alone, however far it rises, makes exactly 1
 CUT, RECOVERY = 4.0, 2.0  # of the rate, after a rise and after a new best
 
 
@@ -37,9 +38,9 @@ def is_due(step: int, batches: float) -> bool:
 
 
 def is_clearly_positive(values: Tensor) -> bool:
-    """Whether the mean is above its standard error. Rows differ far more than one row does from look to look."""
+    """Whether the mean is well above its error. Rows differ far more than one row does from look to look."""
     error = values.std() / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return not bool(values.mean() <= error)  # so also if it is not a number
+    return not bool(values.mean() <= STANDARD_ERRORS * error)  # so also if it is not a number
 
 
 @dataclass(frozen=True)

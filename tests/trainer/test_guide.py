@@ -77,3 +77,10 @@ def test_each_early_look_can_end_a_run_whose_loss_has_settled():
             assert state.reason is None
             state = stop.after_held_out(state, step, 1 + 1 / (1 + min(step, settled_at) / 50))
         assert "settled" in state.reason
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.integers(guide.FEWEST_ROWS, 100), st.floats(10, 1e6))
+def test_one_row_that_rises_far_is_no_clear_rise_but_half_of_them_are(rows, size):
+    assert not guide.is_clearly_positive(torch.tensor([size] + [0.01] * (rows - 1)))
+    assert guide.is_clearly_positive(torch.tensor([size, 0.0] * (rows // 2)))
