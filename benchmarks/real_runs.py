@@ -3,7 +3,8 @@
     python -m benchmarks.real_runs --data FOLDER [--cards model_cards] [NAME ...]
 
 FOLDER holds oasst/, banking77/, e2e/ and gsm8k/, as docs/results/quality.md describes. The rows for pairs, several
-labels and regression are derived from those sets by the code below.
+labels and regression are derived from those sets by the code below. After each run, its card's example runs in a
+process of its own.
 """
 
 import argparse
@@ -12,13 +13,16 @@ import json
 import random
 import re
 import shutil
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import hf_emonavi
 
-CAUSAL, ENCODER = "EleutherAI/pythia-14m", "sentence-transformers/paraphrase-MiniLM-L3-v2"
+CHAT, SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"
+T5, ENCODER = "google-t5/t5-small", "sentence-transformers/paraphrase-MiniLM-L3-v2"
 CARDS = ("lora-oasst", "full-banking77", "layered-e2e-gsm8k")
 Row = dict[str, Any]
 
@@ -31,6 +35,24 @@ def forks(message: Row, before: tuple[Row, ...] = ()) -> Iterator[tuple[list[Row
         yield list(path), [{"role": "assistant", "content": reply["text"]} for reply in ranked]
     for reply in message["replies"]:
         yield from forks(reply, path)
+
+
+def best_and_worst(trees: list[Row]) -> list[Row]:
+    asked = [fork for tree in trees for fork in forks(tree)]
+    return [{"prompt": chat, "chosen": replies[:1], "rejected": replies[-1:]} for chat, replies in asked if replies[1:]]
+
+
+def described(menus: list[Row]) -> list[Row]:
+    return [{"prompt": row["mr"], "response": row["ref"]} for row in menus]
+
+
+def tagged(menus: list[Row]) -> list[Row]:
+    """Each description, with the attributes that it was written from."""
+    return [{"text": row["ref"], "labels": re.findall(r"(?:^|, )([\w ]+)\[", row["mr"])} for row in menus]
+
+
+def counted(menus: list[Row]) -> list[Row]:
+    return [{"text": row["text"], "label": len(row["labels"])} for row in tagged(menus)]
 
 
 def table(path: Path, count: int) -> list[Row]:
@@ -55,36 +77,36 @@ def runs(data: Path, folder: Path) -> dict[str, Row]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         return folder / f"{name}.jsonl"
 
-    trees = map(json.loads, (data / "oasst/en_100_tree.jsonl").read_bytes().splitlines())
-    asked = [fork for tree in trees for fork in forks(tree["prompt"])]
-    chats = saved("OpenAssistant", [{"prompt": chat, "completion": replies[:1]} for chat, replies in asked])
-    pairs = [
-        {"prompt": chat, "chosen": replies[:1], "rejected": replies[-1:]} for chat, replies in asked if replies[1:]
+    def split(make: Callable[[list[Row]], list[Row]], train: list[Row], held_out: list[Row]) -> Row:
+        return {"data": make(train), "eval_file": make(held_out)}
+
+    trees = [json.loads(line)["prompt"] for line in (data / "oasst/en_100_tree.jsonl").read_bytes().splitlines()]
+    chats = [{"prompt": chat, "completion": replies[:1]} for tree in trees for chat, replies in forks(tree)]
+    menus, other_menus = table(data / "e2e/train.csv", 400), table(data / "e2e/eval.csv", 100)
+    questions, other_questions = table(data / "banking77/train.csv", 10_003), table(data / "banking77/test.csv", 400)
+    sums = list(map(json.loads, (data / "gsm8k/train.jsonl").read_bytes().splitlines()[:200]))
+    stages = [
+        {"name": "menus", "train_file": saved("E2E", described(menus))},
+        {"name": "sums", "train_file": saved("GSM8K", sums)},
     ]
-    menus = table(data / "e2e/train.csv", 1000)
-    e2e = saved("E2E", [{"prompt": row["mr"], "response": row["ref"]} for row in menus[:400]])
-    sums = saved("GSM8K", list(map(json.loads, (data / "gsm8k/train.jsonl").read_bytes().splitlines()[:200])))
-    tagged = [{"text": row["ref"], "labels": re.findall(r"(?:^|, )([\w ]+)\[", row["mr"])} for row in menus]
-    counted = [{"text": row["text"], "label": len(row["labels"])} for row in tagged]
-    banking = saved("Banking77", table(data / "banking77/train.csv", 10_003))
-    small = {"per_device_train_batch_size": 2, "max_length": 192}
     encoder = {"model": ENCODER, "method": "full", "per_device_train_batch_size": 32}
-    stages = [{"name": "menus", "train_file": e2e}, {"name": "sums", "train_file": sums}]
+    chat = {"model": CHAT, "per_device_train_batch_size": 2, "max_length": 256}
+    banking = {"data": saved("Banking77", questions), "eval_file": data / "banking77/test.csv"}
     return {
-        "full-banking77": {**encoder, "data": banking, "eval_file": data / "banking77/test.csv", "max_steps": 200},
-        "multi-label": {**encoder, "data": tagged, "max_steps": 40},
-        "regression": {**encoder, "data": counted, "regression": True, "max_steps": 40},
-        "pairs": {
-            **encoder,
-            "data": same_intent(table(data / "banking77/train.csv", 2000)),
-            "max_steps": 30,
-            "bf16": False,
-        },
-        "seq2seq": {"model": "google-t5/t5-small", "data": e2e, "max_steps": 10, "bf16": False, "eval_answers": 0},
-        "preference": {"model": CAUSAL, "data": pairs, "max_steps": 30, **small},
-        "lora-oasst": {"model": CAUSAL, "data": chats, "max_steps": 30, **small},
-        "layered-e2e-gsm8k": {"model": CAUSAL, "method": "layered", "stages": stages, "max_steps": 20, **small},
+        "preference": {"model": SMALL, **split(best_and_worst, trees[:75], trees[75:]), "max_length": 192},
+        "seq2seq": {"model": T5, **split(described, menus[:96], other_menus[:32])},
+        "pairs": {**encoder, **split(same_intent, questions[:2000], other_questions), "num_train_epochs": 2},
+        "multi-label": {**encoder, **split(tagged, menus, other_menus)},
+        "regression": {**encoder, **split(counted, menus, other_menus), "regression": True},
+        "full-banking77": {**encoder, **banking, "max_steps": 200},
+        "lora-oasst": {**chat, "data": saved("OpenAssistant", chats), "max_steps": 30},
+        "layered-e2e-gsm8k": {**chat, "method": "layered", "stages": stages, "max_steps": 20},
     }
+
+
+def run_the_cards_example(folder: Path) -> None:
+    (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
 
 
 def main() -> None:
@@ -99,6 +121,7 @@ def main() -> None:
     for name in args.names or known:
         run = hf_emonavi.finetune(**known[name], output_dir=args.output_dir / name)
         print(name, json.dumps(run.metrics), flush=True)
+        run_the_cards_example(run.path)
         if args.cards and name in CARDS:
             shutil.copyfile(run.path / "README.md", args.cards / f"{name}.md")
 
