@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_emonavi.runs.records import MARKER, Record
-from hf_emonavi.runs.storage import flush, read_record, write_record
+from hf_emonavi.runs.storage import flush, follow_umask, read_record, write_record
 
 UNFINISHED = ".unfinished"  # In a checkpoint while it is written or deleted, so that its remains are known as ours.
 
@@ -67,6 +67,7 @@ def find_all(folder: Path) -> list[Checkpoint]:
 
 def seal(path: Path, marker: dict[str, Any]) -> None:
     """Declare a checkpoint whole, once all of it is on the disk."""
+    follow_umask(path)
     for entry in (*path.rglob("*"), path.parent):
         flush(entry)
     files = {name: (path / name).stat().st_size for name in _files(path) if name != UNFINISHED}

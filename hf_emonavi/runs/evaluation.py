@@ -28,7 +28,7 @@ class Evaluation:
 
     def numbers(self) -> dict[str, Any]:
         """All that may be published: none of the user's rows."""
-        interval = None if self.margin is None else [self.loss - self.margin, self.loss + self.margin]
+        interval = None if self.margin is None else [max(0.0, self.loss - self.margin), self.loss + self.margin]
         return {"loss": self.loss, "loss_interval": interval, **self.findings.scores}
 
     def cells(self) -> Iterator[tuple[str, str]]:

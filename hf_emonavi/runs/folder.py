@@ -13,7 +13,7 @@ from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints, ownership
 from hf_emonavi.runs.checkpoints import Checkpoint
 from hf_emonavi.runs.records import MARKER, RECORD, RESULTS, Identity, Record, own_record
-from hf_emonavi.runs.storage import flush, write_record
+from hf_emonavi.runs.storage import flush, follow_umask, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ class RunFolder:
         earlier = own_record(self.path) or Record()
         ours = ownership.untouched(self.path, earlier)
         files, moves = {}, {}
+        follow_umask(self.staging)
         for name, digest in ownership.digests(self.staging).items():
             flush(self.staging / name)
             place = name

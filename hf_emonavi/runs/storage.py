@@ -1,5 +1,6 @@
 """Small versioned JSON files that are either whole or absent, whenever the process dies."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -19,6 +20,15 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def follow_umask(folder: Path) -> None:
+    """Let whoever may read a folder that we made read its files. safetensors leaves weights to their owner alone."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file() and not path.is_symlink():
+            with contextlib.suppress(OSError):  # Mounted buckets and shares may have no modes to set.
+                path.chmod(mode)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

@@ -150,3 +150,17 @@ def test_runs_with_different_templates_are_not_merged(recipes, tmp_path):
     assert not (tmp_path / "sum").exists()
     recipes.other("merge", *runs, "--weights", 0, 1, "--output_dir", tmp_path / "sum")
     assert (tmp_path / "sum/chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+@pytest.mark.parametrize("umask", [0o022, 0o077])
+def test_weights_follow_the_umask_so_that_a_server_of_another_user_can_read_them(recipes, tmp_path, umask):
+    earlier = os.umask(umask)
+    try:
+        run = recipes(max_steps=2)
+        recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "whole")
+    finally:
+        os.umask(earlier)
+    files = [path for folder in (run, tmp_path / "whole") for path in folder.rglob("*") if path.is_file()]
+    assert sum(path.suffix == ".safetensors" for path in files) == 3
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o666 & ~umask}

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaForCausalLM
 
-from hf_emonavi.runs.evaluation import margin
+from hf_emonavi.runs.evaluation import Evaluation, margin
 from hf_emonavi.tasks import generation
 from hf_emonavi.tasks.classification import class_scores
 from tests.recipes import stock, tiny
@@ -43,6 +43,7 @@ def test_the_interval_covers_the_true_loss_95_times_in_100_with_16_rows():
         covered += abs(sums.sum() / counts.sum() - 2) <= margin(sums, counts)
     assert 0.93 < covered / 2000 < 0.96
     assert margin([1, 2, 3, 4], [1] * 4) == pytest.approx(3.182 * np.std([1, 2, 3, 4], ddof=1) / 2, rel=0.01)
+    assert Evaluation(1.0, 2.0, 4).numbers()["loss_interval"] == [0, 3]  # No loss is negative.
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=20))
