@@ -44,7 +44,6 @@ table + table, details {{ margin-top: 1em; }}
 </style>
 <h1>{title}</h1>
 <table>
-<tr><th>Run<th>Stage<th>Steps<th>Held-out loss<th>Why it stopped
 {rows}
 </table>
 {evaluations}
@@ -103,7 +102,7 @@ def _plot(runs: Sequence[list[_Log]], colours: Sequence[str]) -> str:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 11))
-    figure.subplots_adjust(left=0.09, right=0.98, top=0.96, bottom=0.05, hspace=0.3)
+    figure.subplots_adjust(left=0.09, right=0.98, top=0.96, bottom=0.05, hspace=0.4)
     panels = dict(zip(PANELS, figure.subplots(len(PANELS), sharex=True, height_ratios=[3, 3, 2, 2, 1]), strict=True))
     for logs, colour in zip(runs, colours, strict=True):
         for log in logs:
@@ -127,6 +126,7 @@ def _plot(runs: Sequence[list[_Log]], colours: Sequence[str]) -> str:
     for title, axes in panels.items():
         axes.set_title(title, loc="left", fontsize=11)
         axes.grid(alpha=0.25)
+        axes.tick_params(labelbottom=True)
     if panels["Training loss"].get_legend_handles_labels()[0]:
         panels["Training loss"].legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False)
     panels["Skipped steps"].set(xlabel="step", ylim=(-0.1, max(1, panels["Skipped steps"].get_ylim()[1])))
@@ -180,11 +180,13 @@ def write(runs: Sequence[Run], path: Path) -> None:
     logs = [_read_logs(run) for run in runs]
     palette = [str(colour) for colour in TABLEAU_COLORS.values()]
     colours = [palette[number % len(palette)] for number in range(len(runs))]
-    rows = []
+    staged = any(len(stages) > 1 for stages in logs)
+    rows = [f"<tr><th>Run{'<th>Stage' * staged}<th>Steps<th>Held-out loss<th>Why it stopped"]
     for run, stages, colour in zip(runs, logs, colours, strict=True):
         for log in stages:
             loss = f"{log.results['eval_loss']:.4f}" if "eval_loss" in log.results else ""
-            cells = [run.name, log.name if len(stages) > 1 else "", log.steps, loss, log.results.get("stop_reason", "")]
+            stage = [log.name if len(stages) > 1 else ""] * staged
+            cells = [run.name, *stage, log.steps, loss, log.results.get("stop_reason", "")]
             row = "<td>".join(html.escape(str(cell)) for cell in cells)
             rows.append(f'<tr><td><span style="color: {colour}">■</span>&nbsp;{row}')
     title = html.escape(", ".join(run.name for run in runs))

@@ -46,6 +46,7 @@ def test_a_stages_page_plots_all_stages_so_far(recipes, panels, rows):
     assert "<svg" in page
     assert not re.search(r"""<script|<link|<img|(src|href)=["'][^#]""", page), "it must fetch nothing"
     assert str(recipes.root) not in page
+    assert "<th>Stage" in page
 
 
 def test_runs_of_any_trainer_compare_and_their_names_stay_text(recipes, panels, tmp_path):
@@ -56,6 +57,7 @@ def test_runs_of_any_trainer_compare_and_their_names_stay_text(recipes, panels, 
     recipes.other("report", ours, tmp_path / "stock", "--output", tmp_path / "both.html")
     page = (tmp_path / "both.html").read_text()
     assert "<script" not in page
+    assert "<th>Stage" not in page
     assert "&lt;script&gt;$\\frac$&amp;" in page
     assert tiny.outcome(ours)["stop_reason"] in page
     assert [[9, 0.25]] in panels["Step size"]
