@@ -83,6 +83,8 @@ def runs(data: Path, folder: Path) -> dict[str, Row]:
     trees = [json.loads(line)["prompt"] for line in (data / "oasst/en_100_tree.jsonl").read_bytes().splitlines()]
     chats = [{"prompt": chat, "completion": replies[:1]} for tree in trees for chat, replies in forks(tree)]
     menus, other_menus = table(data / "e2e/train.csv", 400), table(data / "e2e/eval.csv", 100)
+    # eval.csv has another mix of attributes, and no price at all. One description of each place keeps the parts apart.
+    places = list({row["mr"]: row for row in table(data / "e2e/train.csv", 4672)}.values())
     questions, other_questions = table(data / "banking77/train.csv", 10_003), table(data / "banking77/test.csv", 400)
     sums = list(map(json.loads, (data / "gsm8k/train.jsonl").read_bytes().splitlines()[:200]))
     stages = [
@@ -93,14 +95,14 @@ def runs(data: Path, folder: Path) -> dict[str, Row]:
     chat = {"model": CHAT, "per_device_train_batch_size": 2, "max_length": 256}
     banking = {"data": saved("Banking77", questions), "eval_file": data / "banking77/test.csv"}
     return {
-        "preference": {"model": SMALL, **split(best_and_worst, trees[:75], trees[75:]), "max_length": 192},
-        "seq2seq": {"model": T5, **split(described, menus[:96], other_menus[:32])},
+        "preference": {"model": SMALL, **split(best_and_worst, trees[:50], trees[75:]), "max_length": 160},
+        "seq2seq": {"model": T5, **split(described, menus[:64], other_menus[:32])},
         "pairs": {**encoder, **split(same_intent, questions[:2000], other_questions), "num_train_epochs": 2},
-        "multi-label": {**encoder, **split(tagged, menus, other_menus)},
-        "regression": {**encoder, **split(counted, menus, other_menus), "regression": True},
-        "full-banking77": {**encoder, **banking, "max_steps": 200},
-        "lora-oasst": {**chat, "data": saved("OpenAssistant", chats), "max_steps": 30},
-        "layered-e2e-gsm8k": {**chat, "method": "layered", "stages": stages, "max_steps": 20},
+        "multi-label": {**encoder, **split(tagged, places[:160], places[160:260])},
+        "regression": {**encoder, **split(counted, places[:160], places[160:260]), "regression": True},
+        "full-banking77": {**encoder, **banking, "max_steps": 160},
+        "lora-oasst": {**chat, "data": saved("OpenAssistant", chats), "max_steps": 16},
+        "layered-e2e-gsm8k": {**chat, "method": "layered", "stages": stages, "max_steps": 10},
     }
 
 
