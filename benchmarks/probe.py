@@ -44,14 +44,14 @@ def main() -> None:
         held_out = run.job.corpus.held_out.shuffle(seed=0).select(range(HELD_OUT_ROWS))
         run.job = dataclasses.replace(run.job, corpus=dataclasses.replace(run.job.corpus, held_out=held_out))
         start = time.process_time()
-        probed = run.probe(lambda: None, **options)
+        probed = probe.examine(run, lambda: None, **options)
         middle = time.process_time()
         half, twice = (run.train(multiplier=multiplier, **options) for multiplier in (0.5, 2))
         cost = (middle - start) / ((time.process_time() - middle) / 2)
         print(
             f"| {name}, `{rate}` | {probed.course.sensitivities[-1]:.3g} | {probe.direction(probed)} "
-            f"| {probed.held_out_slope:.3g} | {half:.3f} | {probed.held_out_loss:.3f} | {twice:.3f} | {cost:.1f} "
-            f"| {probe.kappa_correlation(probed.course) or float('nan'):.2f} |",
+            f"| {probed.held_out_slope:.3g} | {half:.3f} | {probed.held_out_loss:.3f} | {twice:.3f} "
+            f"| {cost:.1f} | {probe.kappa_correlation(probed.course) or float('nan'):.2f} |",
             flush=True,
         )
 

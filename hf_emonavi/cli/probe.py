@@ -7,7 +7,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.options import parse
-from hf_emonavi.tangent.probe import DEFAULTS, PLOT, describe, plot, set_up
+from hf_emonavi.tangent.probe import DEFAULTS, PLOT, describe, examine, plot, set_up
 
 
 def main(argv: Sequence[str]) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str]) -> int:
     run, options = set_up(values)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tqdm(total=run.steps, desc="Probing") as bar:
-        probed = run.probe(bar.update, **options)
+        probed = examine(run, bar.update, **options)
     print(describe(probed))
     plot(probed, path)
     print(f"Plot: {path}")

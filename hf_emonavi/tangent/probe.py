@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import statistics
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.rate import SLOPE_RATE
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.job import Stage, prepare
-from hf_emonavi.tangent.short_run import Course, Probed, ShortRun
+from hf_emonavi.tangent.short_run import SWEPT, Course, Probed, ShortRun
 from hf_emonavi.trainer import is_emonavi, resolve
 
 DEFAULTS = {"max_steps": 32, "output_dir": "runs/probe"}
@@ -50,11 +51,20 @@ def set_up(values: dict[str, Any]) -> tuple[ShortRun, dict[str, Any]]:
     return ShortRun(job, job.args.max_steps), asdict(options)
 
 
+def examine(run: ShortRun, on_step: Callable[[], object], **options: Any) -> Probed:
+    """Some models are unstable at every rate, so that alone does not show that the rate is too high."""
+    probed = run.probe(on_step, **options)
+    stable = probed.course.sensitivities[-1] < UNSTABLE and math.isfinite(probed.held_out_slope)
+    return probed if stable else replace(probed, sweep=run.sweep(**options))
+
+
 def direction(probed: Probed) -> str:
     """Which way the rate should go: "up", "down" or "nowhere"."""
-    change = probed.held_out_slope * math.log(2) / probed.held_out_loss
-    if not (probed.course.sensitivities[-1] < UNSTABLE and math.isfinite(change)):
-        return "down"
+    loss = probed.held_out_loss
+    if sweep := probed.sweep:  # such runs differ by chance too, so all must point up
+        gains = sweep.twice < (1 - FLAT) * loss and loss < min(sweep.start, sweep.tenth, sweep.half)
+        return "up" if gains else "down"
+    change = probed.held_out_slope * math.log(2) / loss
     return "nowhere" if abs(change) < FLAT else "down" if change > 0 else "up"
 
 
@@ -76,14 +86,18 @@ def kappa_correlation(course: Course) -> float | None:
 def describe(probed: Probed) -> str:
     sensitivity, loss, traced = probed.course.sensitivities[-1], probed.held_out_loss, probed.trace
     moves = f"a rate 1% larger would shift its weights by {sensitivity:.2g}% of the distance they travelled"
-    if sensitivity < UNSTABLE:
+    if (sweep := probed.sweep) is None:
         larger, smaller = (loss + probed.held_out_slope * math.log(factor) for factor in (1.25, 0.8))
         lines = [
             f"The run is stable: {moves}.",
             f"Held-out loss: {loss:.4f}. With a rate 25% larger, about {larger:.4f}; 20% smaller, about {smaller:.4f}.",
         ]
     else:
-        lines = [f"The run is unstable: {moves}.", f"Held-out loss: {loss:.4f}. Its slope says nothing in such a run."]
+        lines = [
+            f"The run is unstable: {moves}. Its slope then says nothing, so it was run at three more rates.",
+            f"Held-out loss: {loss:.4f}, from {sweep.start:.4f}. "
+            f"With twice the rate, {sweep.twice:.4f}; with half, {sweep.half:.4f}; with a tenth, {sweep.tenth:.4f}.",
+        ]
     advice = {"up": "a larger rate would do better", "down": "use a smaller rate", "nowhere": "the rate is about right"}
     lines += [
         f"For a run of these {len(probed.course.losses)} steps, {advice[direction(probed)]}.",
@@ -116,8 +130,10 @@ def plot(probed: Probed, path: Path) -> None:
     slopes.set(title="Slope of the loss by the rate", xlabel="step", ylabel="below 0, a larger rate helps")
     slopes.legend()
     factors = [0.7 + 0.1 * tenth for tenth in range(8)]
-    if course.sensitivities[-1] < UNSTABLE:
+    if probed.sweep:
+        outlook.plot(SWEPT, probed.sweep[1:], "o")
+    else:
         outlook.plot(factors, [probed.held_out_loss + probed.held_out_slope * math.log(f) for f in factors], "--")
     outlook.plot([1], [probed.held_out_loss], "o")
-    outlook.set(title="Held-out loss, measured and predicted", xlabel="multiple of the rate", xlim=(0.65, 1.45))
+    outlook.set(title="Held-out loss, measured and predicted", xlabel="multiple of the rate")
     figure.savefig(path, dpi=110)

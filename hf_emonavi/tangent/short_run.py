@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from hf_emonavi.trainer.head import output_layer
 
 Weights = dict[str, Tensor]
 
+SWEPT = (0.1, 0.5, 2.0)  # multiples of the rate
+
 
 @dataclass
 class Course:
@@ -36,12 +38,22 @@ class Course:
     kappas: list[float] = field(default_factory=list)
 
 
+class Sweep(NamedTuple):
+    """Held-out losses: before training, and after plain runs at other rates."""
+
+    start: float
+    tenth: float  # since a rate that is far too high does no better at half
+    half: float
+    twice: float
+
+
 @dataclass(frozen=True)
 class Probed:
     trace: Trace
     course: Course
     held_out_loss: float
     held_out_slope: float  # by the log of the rate
+    sweep: Sweep | None = None  # only for an unstable run, whose slope says nothing
 
 
 class ShortRun:
@@ -123,6 +135,10 @@ class ShortRun:
             optimizer.step()
         optimizer.eval()
         return self.held_out_loss({part: weight.detach() for part, weight in weights.items()})
+
+    def sweep(self, **options: Any) -> Sweep:
+        trained = [self.train(multiplier=multiplier, **options) for multiplier in SWEPT]
+        return Sweep(self.held_out_loss(self.start), *trained)
 
     def probe(self, on_step: Callable[[], object], **options: Any) -> Probed:
         course, rate = Course(), options["lr"] or 1.0

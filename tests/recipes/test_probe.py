@@ -1,9 +1,12 @@
 """`emonavi probe` on tiny models."""
 
+import math
+
 import pytest
 
 from hf_emonavi.recipes.options import parse
 from hf_emonavi.tangent import probe
+from hf_emonavi.tangent.short_run import Probed, Sweep
 from tests.recipes import tiny
 
 
@@ -38,6 +41,29 @@ def test_it_says_which_way_to_go_and_keeps_an_earlier_plot(recipes):
     assert plot.read_bytes() == first
     recipes("probe", max_steps=12, learning_rate=0.5, overwrite_output_dir=True)
     assert "use a smaller rate" in recipes.printed
+
+
+def test_a_run_that_is_unstable_at_too_low_a_rate_is_not_told_to_lower_it(recipes, monkeypatch):
+    monkeypatch.setattr(probe, "UNSTABLE", 0.0)
+    recipes("probe", max_steps=8, learning_rate=0.001)
+    assert "The run is unstable" in recipes.printed
+    assert "a larger rate would do better" in recipes.printed
+
+
+@pytest.mark.parametrize(
+    ("sweep", "advice"),
+    [
+        ((4.0, 3.9, 3.5, 2.5), "up"),
+        ((4.0, 3.9, 3.5, 3.0), "down"),
+        ((4.0, 3.9, 3.5, math.nan), "down"),
+        ((4.0, 3.9, 2.8, 2.5), "down"),
+        ((4.0, 2.0, 3.5, 2.5), "down"),
+        ((2.0, 3.9, 3.5, 2.5), "down"),  # Every rate wrecks the model.
+    ],
+)
+def test_an_unstable_run_is_judged_by_its_sweep_and_not_by_its_slope(sweep, advice):
+    assert probe.direction(Probed(None, None, 3.0, -1e9, Sweep(*sweep))) == advice
+    assert probe.direction(Probed(None, None, math.nan, math.nan, Sweep(*sweep))) == "down"
 
 
 @pytest.mark.parametrize(
