@@ -89,18 +89,18 @@ def timer(make: Maker, grads: Named, dtype: torch.dtype, device: str) -> Callabl
     return timed
 
 
-def fitting(model: str, device: str) -> tuple[Shapes, Shapes]:
+def fitting(model: str, device: str, most: int | None = None) -> tuple[Shapes, Shapes]:
     """Where a whole model does not fit beside the baseline, it has as many blocks as do."""
     memory = 0.9 * torch.cuda.mem_get_info()[0] if device == "cuda" else math.inf
-    shorter = (shapes_of(model, blocks)[1] for blocks in range(MODELS[model].blocks, 0, -1))
+    shorter = (shapes_of(model, blocks)[1] for blocks in range(most or MODELS[model].blocks, 0, -1))
     full = next(shapes for shapes in shorter if BYTES_NEEDED * sum(map(math.prod, shapes.values())) <= memory)
     return shapes_of(model)[0], full
 
 
-def measure(makers: dict[str, Maker], model: str, device: str, rounds: int) -> Table:
+def measure(makers: dict[str, Maker], model: str, device: str, rounds: int, blocks: int | None = None) -> Table:
     """Medians of the ratio to the baseline, which is timed in turn with each."""
     torch.manual_seed(0)
-    lora, full = fitting(model, device)
+    lora, full = fitting(model, device, blocks)
     cases = {
         "LoRA r=16": (lora, torch.float32),
         "Full, fp32": (full, torch.float32),
@@ -151,6 +151,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--model", default="135M", choices=MODELS, help="whose shapes to use")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--blocks", type=int, help="the most blocks of full weights, to need less memory")
     parser.add_argument("--peers", action="store_true", help="also time other optimizers (needs the bench extra)")
     parser.add_argument("--family", action="store_true", help="time the nine members instead")
     parser.add_argument("--share", action="store_true", help="the matrix direction's share of a training step instead")
@@ -163,7 +164,8 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     path = EmoNavi([torch.ones(1, device=args.device, requires_grad=True)]).paths()[0]
     print(f"{hardware}, torch {torch.__version__}, default path: {path}\n")
-    print(markdown("Time over the baseline's", measure(dict(makers), args.model, args.device, args.rounds)))
+    table = measure(dict(makers), args.model, args.device, args.rounds, args.blocks)
+    print(markdown("Time over the baseline's", table))
 
 
 if __name__ == "__main__":
