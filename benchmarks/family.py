@@ -42,12 +42,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/family"), help="finished runs in it are reused")
-    parser.add_argument("--steps", default="150")
+    parser.add_argument("--steps", default="100")
     args = parser.parse_args()
     flags = ["--model_name_or_path", args.model, "--train_file", str(args.data / "banking77" / "train.csv")]
-    flags += ["--eval_file", sample(args.data / "banking77" / "test.csv", 400, args.output_dir)]
+    flags += ["--eval_file", sample(args.data / "banking77" / "test.csv", 200, args.output_dir)]
     flags += ["--prompt_column", "category", "--response_column", "text", "--per_device_train_batch_size", "4"]
-    flags += ["--max_steps", args.steps, "--save_strategy", "no", "--disable_tqdm", "true"]
+    flags += ["--max_steps", args.steps, "--save_strategy", "no", "--disable_tqdm", "true", "--eval_answers", "0"]
     print("| | LoRA | Over emonavi | Full | Over emonavi |\n|---|---|---|---|---|")
     first: dict[str, float] = {}
     for number, (name, own) in enumerate(RUNS.items()):
