@@ -49,7 +49,9 @@ def test_an_installed_recipe_runs_outside_the_checkout(recipes, tmp_path, origin
     call(python, "-m", "pip", "install", *flags, package, cwd=tmp_path)
     shutil.rmtree(source)
     assert (packages / "hf_emonavi/py.typed").is_file()
+    files = packages / "hf_emonavi/launch_files"
+    assert sorted(os.listdir(files)) == sorted(os.listdir(ROOT / "hf_emonavi/launch_files"))
 
-    launch = [python, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "hf_emonavi"]
+    launch = [python, "-m", "accelerate.commands.launch", "--config_file", files / "cpu.yaml", "-m", "hf_emonavi"]
     call(*([home / "bin/emonavi"] if origin == "wheel" else launch), *recipes.command(max_steps=2), cwd=tmp_path)
     assert tiny.outcome(tmp_path / "run") == tiny.outcome(recipes(out="here", max_steps=2))
