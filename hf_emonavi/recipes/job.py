@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, is_torch_version
 from datasets import Dataset
 from transformers import TrainingArguments
 
@@ -110,7 +110,7 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
     options, given = split(recipe, values)
     options = _settle_adapter(options)
     args = build_arguments(recipe, given)
-    _check_engine(options, args)
+    _check_engine(options, args, given)
     with args.main_process_first(desc="reading the data"):
         train, held_out = read_sources(options)
         base = BaseModel(
@@ -179,9 +179,13 @@ def _same_setting(asked: Any, value: Any) -> bool:
     return asked == ["all-linear"] or {name.split(".")[-1] for name in asked} == {name.split(".")[-1] for name in value}
 
 
-def _check_engine(options: Options, args: TrainingArguments) -> None:
+def _check_engine(options: Options, args: TrainingArguments, given: dict[str, Any]) -> None:
     if not isinstance(options, LoraOptions):
         return
+    if sharding_requested(given) and args.deepspeed_plugin is None and is_torch_version("<", "2.8"):
+        raise UserError(
+            "LoRA under FSDP2 needs torch 2.8 or newer, which can shard a base and an adapter of two types."
+        )
     if options.load_in_4bit and args.deepspeed_plugin is not None:
         raise UserError("--load_in_4bit does not work under DeepSpeed. To shard 4-bit weights, use --engine fsdp2.")
     if options.blocks != "all" and args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:

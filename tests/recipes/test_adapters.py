@@ -54,7 +54,8 @@ def test_a_4bit_base_trains_an_adapter_that_loads_on_the_plain_one(recipes, rows
     bitsandbytes = pytest.importorskip("bitsandbytes")
     layer, calls = bitsandbytes.nn.Linear4bit, []
     forward = layer.forward
-    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)  # whatever this CPU has
+    # Whatever this CPU has. The oldest bitsandbytes does not ask.
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True, raising=False)
     monkeypatch.setattr(layer, "forward", lambda self, x: calls.append(self) or forward(self, x))
     run = recipes(load_in_4bit=True, max_steps=15, **tiny.BOLD, eval_on_start=True, eval_file=rows)
     before, after = history(run, "eval_loss")

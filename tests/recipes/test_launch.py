@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file
 from torch.utils.data import BatchSampler
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -61,6 +62,12 @@ def test_an_engine_that_cannot_run_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="Under a launcher"):
         launch.launch("lora", [], values)
+
+
+def test_lora_under_fsdp_is_refused_on_an_older_torch(recipes, monkeypatch):
+    monkeypatch.setattr("accelerate.utils.versions.torch_version", Version("2.7.1"))
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert "needs torch 2.8 or newer" in recipes.error()
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(recipes, llama_8b, monkeypatch):
