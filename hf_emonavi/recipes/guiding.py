@@ -49,7 +49,7 @@ class Guiding(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if (back := self._guide.after(state.global_step)) is not None:
-            logger.info("The held-out loss has risen. Going on from the weights of step %d, more slowly.", back)
+            logger.info("The held-out loss has risen. Back to the weights of step %d, with a lower rate.", back)
             self._trainer.looks.pop(state.global_step, None)  # This step's weights are others now.
 
     def _measure(self) -> Tensor:

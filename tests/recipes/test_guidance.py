@@ -19,7 +19,7 @@ def memorises(tmp_path):
 def test_a_run_of_fixed_length_goes_back_after_a_rise_and_resumes_exactly(recipes, memorises):
     run = recipes("full", "straight", **memorises)
     expected, looks = tiny.outcome(run), history(run, "eval_loss")
-    assert "Going on from the weights of step" in recipes.messages
+    assert "Back to the weights of step" in recipes.messages
     assert expected["eval_loss"] == pytest.approx(stock.held_out_loss(run, memorises["eval_file"]), abs=1e-5)
     assert expected["eval_loss"] < max(looks[1:])
 
