@@ -61,7 +61,8 @@ def require_fit(need: Need, name: str, device: torch.device, shards: int) -> Non
         ways["`emonavi lora --load_in_4bit`"] = dataclasses.replace(lora, four_bits=True)
     sizes = {way: other.to_train(1024) for way, other in ways.items()}
     advice = [f"{way} (about {size / GB:,.1f} GB)" for way, size in sizes.items() if size <= room]
-    advice.append(f"--engine fsdp2 on {int(need.for_weights() / (USABLE**2 * room)) + 1} or more GPUs of this size")
+    count = int(need.for_weights() / (USABLE**2 * room)) + 1
+    advice.append(f"--engine fsdp2 on {count} or more GPUs of {room / GB:,.0f} GB")
     raise UserError(
         f"{name} needs {needed / GB:,.1f} GB for its weights and the optimizer, and {device} has {room / GB:,.1f} GB. "
         f"What would fit: {'; '.join(advice)}."

@@ -229,7 +229,9 @@ def _overridden(values: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
 
 
 def _suggestion(name: str, keys: Iterable[str], prefix: str = "") -> str:
-    nearest = difflib.get_close_matches(name, keys, n=1)
+    names = list(keys)
+    same_start = [key for key in names if key.partition("_")[0] == name.partition("_")[0]]
+    nearest = difflib.get_close_matches(name, same_start, n=1) or difflib.get_close_matches(name, names, n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 

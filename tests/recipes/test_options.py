@@ -57,6 +57,7 @@ def no_weights(monkeypatch):
         ({"max_length": 2}, "nothing to train on"),
         ({"max_length": 129}, "the model's limit of 128"),
         ({"lora_rr": 2}, "Did you mean --lora_r?"),
+        ({"lora_rank": 2}, "Did you mean --lora_r?"),
         ({"lora_r": 0}, "--lora_r must be at least 1"),
         ({"shard": "3/2"}, "--shard must be I/N"),
         ({"blocks": "top 3"}, "whose blocks are 0-1"),
