@@ -81,8 +81,8 @@ def plan_schedule(
     epoch_steps = max(1, math.ceil(batches / args.gradient_accumulation_steps))
 
     open_ended = args.max_steps < 0 and "num_train_epochs" not in given
-    if open_ended:
-        _default_option(args, "auto_stop", True)
+    if is_emonavi(args.optim) and open_ended and "auto_stop" not in parse_optim_args(args.optim_args):
+        args.optim_args = f"auto_stop=True, {args.optim_args or ''}"
     auto_stop = is_emonavi(args.optim) and resolve(args).auto_stop
     if open_ended and auto_stop:
         args.num_train_epochs = MAX_EPOCHS
@@ -90,8 +90,6 @@ def plan_schedule(
 
     evaluates = given.get("eval_strategy") != "no"
     keep_best = evaluates and given.get("load_best_model_at_end", open_ended or auto_stop)
-    if corpus.labels and keep_best:  # Keeping the best guards against memorising, so the brake would only delay it.
-        _default_option(args, "brake", False)
     watched, asked = corpus.held_out, given.keys() & {"eval_strategy", "eval_steps"}
     alone = not (asked or given.get("eval_on_start"))
     guidance = _guidance(args, corpus, batch_rows, guided_by, alone) if evaluates else None
@@ -132,11 +130,6 @@ def plan_schedule(
     parts = np.split(_shuffled(corpus.held_out), [len(watched)])
     watched, unwatched = (by_length(take(corpus.held_out, part)) if len(part) else None for part in parts)
     return Schedule(max_steps, auto_stop, keep_best, open_ended, watched, unwatched, guidance)
-
-
-def _default_option(args: TrainingArguments, name: str, value: bool) -> None:
-    if is_emonavi(args.optim) and name not in parse_optim_args(args.optim_args):
-        args.optim_args = f"{name}={value}, {args.optim_args or ''}"
 
 
 def _guidance(

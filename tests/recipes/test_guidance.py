@@ -2,8 +2,6 @@ import signal
 
 import pytest
 
-from hf_emonavi.control import rate
-from hf_emonavi.recipes import schedule
 from hf_emonavi.recipes.loss_trainer import LossTrainer
 from tests.recipes import stock, tiny
 from tests.recipes.test_resume import signal_during
@@ -42,19 +40,6 @@ def test_a_classifier_is_not_guided(recipes, tmp_path):
     rows = [{"text": row["prompt"], "label": "ab"[at % 2]} for at, row in enumerate(tiny.counting(24))]
     recipes("full", train_file=tiny.write_rows(tmp_path / "labels.jsonl", rows), max_steps=1)
     assert "guide the rate" not in recipes.messages
-
-
-@pytest.mark.parametrize(
-    ("flags", "braked"),
-    [({}, False), ({"optim_args": "brake=True"}, True), ({"load_best_model_at_end": False}, True)],
-)
-def test_a_classifier_that_keeps_its_best_model_is_not_braked(recipes, tmp_path, monkeypatch, flags, braked):
-    watched, watch = [], rate.watch_passes
-    monkeypatch.setattr(rate, "watch_passes", lambda *given: watched.append(given) or watch(*given))
-    monkeypatch.setattr(schedule, "MAX_EPOCHS", 1)
-    rows = [{"text": row["prompt"], "label": "ab"[at % 2]} for at, row in enumerate(tiny.counting(24))]
-    recipes("full", train_file=tiny.write_rows(tmp_path / "labels.jsonl", rows), max_steps=-1, **flags)
-    assert bool(watched) == braked
 
 
 @pytest.mark.parametrize("recipe", ["lora", "full"])
