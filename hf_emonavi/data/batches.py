@@ -35,6 +35,10 @@ class Collator:
         }
 
 
+def trained_tokens(example: Example) -> int:
+    return len(example["labels"]) - int(example["labels"].count(IGNORED))
+
+
 class Rows:
     """Examples that stay on the host while their batch goes to the device, so that planning never waits for it."""
 

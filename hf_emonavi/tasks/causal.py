@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 
-from hf_emonavi.data.batches import Collator
+from hf_emonavi.data.batches import Collator, trained_tokens
 from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.corpus import Corpus, build_corpus
 from hf_emonavi.data.options import DataOptions
@@ -89,7 +89,7 @@ class Causal(Task):
         return list(ChatFormat(tokenizer).stop_token_ids()) if chat else [tokenizer.eos_token_id]
 
     def count(self, example: Example) -> int:
-        return len(example["labels"]) - int(example["labels"].count(IGNORED))
+        return trained_tokens(example)
 
     def score(self, model: Any, examples: Sequence[Example], pad: int) -> tuple[Tensor, Tensor | None]:
         return reply_losses(

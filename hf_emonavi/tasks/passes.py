@@ -12,7 +12,16 @@ from torch import Tensor
 from transformers import DataCollatorWithFlattening
 from transformers.utils import is_flash_attn_2_available
 
-from hf_emonavi.data.batches import Collator, Example, deal, deal_within, group_by_length, round_up, shared_opening
+from hf_emonavi.data.batches import (
+    Collator,
+    Example,
+    deal,
+    deal_within,
+    group_by_length,
+    round_up,
+    shared_opening,
+    trained_tokens,
+)
 from hf_emonavi.data.tokens import IGNORED
 from hf_emonavi.tasks import chunks
 from hf_emonavi.tasks.losses import Scorer, Targets
@@ -134,8 +143,7 @@ class Passes:
         each = self.scorer.losses(logits, made.targets)[1]
         if self._collator.classify:
             return torch.stack([each, (logits.argmax(-1) == made.targets.ids).float()], 1)
-        counts = [sum(label != IGNORED for label in example["labels"][1:]) for example in examples]
-        return torch.stack([part.sum() for part in each.split(counts)])[:, None]
+        return torch.stack([part.sum() for part in each.split(list(map(trained_tokens, examples)))])[:, None]
 
     def _packs(self, examples: Sequence[Example]) -> bool:
         """Our attention has no window, which makes no difference to rows that are within it."""
