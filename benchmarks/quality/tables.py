@@ -83,12 +83,13 @@ def others(cases: Sequence[Case], results: Results) -> str:
 
 
 def fewer_steps(case: Case, results: Results) -> float | None:
-    """AdamW's steps over ours to its last loss, between the steps scored. Never reaching it counts as twice as many."""
+    """AdamW's steps over ours to its last loss, on the seeds' mean curve. Never reaching it counts as twice as many."""
     found, start = pairs(case, "flag", results), results.get(Job(case.name, "start"))
-    if not found or start is None or not found[0][0].earlier:
+    if not found or start is None or not all(ours.earlier for ours, _ in found):
         return None
-    ours, goal = found[0][0], found[0][1].last.loss
-    curve = [(int(at), loss) for at, loss in {0: start.last.loss, **ours.earlier, case.steps: ours.last.loss}.items()]
+    goal = fmean(theirs.last.loss for _, theirs in found)
+    curves = [{0: start.last.loss, **ours.earlier, case.steps: ours.last.loss} for ours, _ in found]
+    curve = [(int(at), fmean(losses[at] for losses in curves)) for at in curves[0]]
     for (before, above), (after, below) in itertools.pairwise(curve):
         if below <= goal < above:
             return case.steps / (before + (after - before) * (above - goal) / (above - below))

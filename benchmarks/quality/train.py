@@ -138,7 +138,7 @@ def run(case: Case, job: Job, folders: Folders) -> Result:
     if job.method == "adamw":
         watch, settings = Watch(bench, bench.validation, CHECKPOINTS), {"warmup_steps": WARMUP}
     else:
-        on_the_way = job == Job(case.name, "flag") and case.is_language_model and case.lora_rank
+        on_the_way = job == Job(case.name, "flag", seed=job.seed) and case.is_language_model and case.lora_rank
         watch = Watch(bench, bench.test, EARLIER if on_the_way else ())
         settings = {"optim": "emonavi", "optim_args": "" if job.method in ("flag", "recipe") else job.method}
     if job.method != "start":
