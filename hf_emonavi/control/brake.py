@@ -12,11 +12,9 @@ from hf_emonavi.control import scalar
 
 ALLOWANCE = 0.04  # of memorising, in log loss, for a run that has learnt nothing
 FIRST_LESSON = 0.6  # the share of the first pass's fall that counts as learnt; the rest is the opening plunge
-CLASSIFIER_LENIENCE = 4.0  # class labels are nearly certain, so fitting them closely goes on paying for longer
 FLOOR = 0.03
 SMOOTHING = 0.3
 RETAINED = 0.7  # the most that a batch's own loss keeps of what its step aimed at
-STEEP = -0.02  # the κ below which the brake does not close
 SHORTEST_PASS = 4  # steps; fewer show no trend
 
 
@@ -85,14 +83,12 @@ def record(brake: Brake, loss: float, aim: float, passes: int, opening: float) -
     return replace(brake, current=brake.current.add(loss, aim, power=0 if brake.last.count else 2))
 
 
-def press(brake: Brake, slope: float, classifier: bool) -> Brake:
-    """With the factor for the next step."""
+def press(brake: Brake, lenience: float) -> Brake:
+    """With the factor for the next step. `lenience` multiplies what may be memorised."""
     learnt, memorised = _accounts(brake)
-    # A loss that still falls steeply along the run's own path is not near the point where memorising begins to hurt.
-    held = brake.factor if slope < STEEP and brake.factor > 0.5 else 0.0
-    allowance = (ALLOWANCE + learnt * learnt) * (CLASSIFIER_LENIENCE if classifier else 1.0)
+    allowance = (ALLOWANCE + learnt * learnt) * lenience
     # Short steps go on helping for a pass or two after long ones have begun to memorise.
-    wanted = max(1 - memorised / allowance, held, (1 + brake.passes) ** -2, FLOOR)
+    wanted = max(1 - memorised / allowance, (1 + brake.passes) ** -2, FLOOR)
     return replace(brake, factor=brake.factor + SMOOTHING * (wanted - brake.factor))
 
 

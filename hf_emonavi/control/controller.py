@@ -108,7 +108,7 @@ def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: O
     if not 0 < heard.raised < signal.PATIENCE:  # a burst stays out of the rate
         found = rate.steer(rate.learn(found, loss, sums), sums.slope, control.classes, options)
         if options.lr is None and options.brake and not control.guided:
-            found = rate.watch_passes(found, loss, control.passes)
+            found = rate.watch_passes(found, loss, control.passes, control.classes)
     paper_stop = options.stop_rule == "paper"
     return replace(
         control,

@@ -53,6 +53,8 @@ class Options:
 
 NAMES = tuple(field.name for field in fields(Options) if field.name != "member")
 TYPED = "_emonavi_set"  # an attribute of training arguments: the names of those that the user gave
+# The average does momentum's job. A second moment that outlasted the rate's own means would shrink the steps twice over.
+AUTOMATIC_BETAS = (0.0, 0.98)
 PER_GROUP = ("lr", "betas", "eps", "weight_decay")
 _ONLY_FOR = {
     "amsgrad": ("navi", "fact", "clan", "zeal", "sens", "airy"),
@@ -146,7 +148,7 @@ def build(given: Mapping[str, Any], member: str = "navi") -> Options:
     merged = {**PRESETS[preset], **MEMBERS[member].defaults, **given}
     options = Options(member, **{name: checked(name, value) for name, value in merged.items() if name != "preset"})
     if "betas" not in merged and options.is_adam and options.average and options.lr is None and not options.signed_loss:
-        options = replace(options, betas=(0.0, options.betas[1]))  # the average does momentum's job
+        options = replace(options, betas=AUTOMATIC_BETAS)
     for name, members in _ONLY_FOR.items():
         if member not in members and getattr(options, name) != getattr(Options, name):
             raise ValueError(f"{name} has no effect on emo{member}, only on {', '.join(f'emo{m}' for m in members)}.")

@@ -27,9 +27,11 @@ STEERING = 0.15  # the most that log c moves in a step
 HASTY_STEPS = 48  # until then κ and c move faster, by this over the step's number
 BODY_LENGTH = 0.12  # of a step beside a head, in units of c
 HEAD_SLOPE_TARGET = 0.3
+HEAD_LENIENCE = 16.0  # of the brake. With few rows to a class, learning the rows is learning the class
 MANY_CLASSES = 64
 FADING_FROM = 36  # the step at which a member with no average has the first coefficient
 AVERAGE_POWER = 8
+MOST_MOMENTUM = 0.95
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,20 @@ def has_head(rate: Rate) -> bool:
     return HEAD in rate.groups and len(rate.groups) > 1
 
 
+def _loss_left(rate: Rate) -> float:
+    return min(1, rate.level / rate.opening) if rate.opening > 0 else 1.0
+
+
+def momentum(rate: Rate) -> float:
+    """μ, for a direction that has none of its own. A run earns it by the loss that it has won."""
+    return 0.0 if has_head(rate) else min(1 - _loss_left(rate), MOST_MOMENTUM)
+
+
+def slope_weight(rate: Rate) -> float:
+    """Such a direction zigzags once the loss has fallen far. The average takes that out, so κ should not count it."""
+    return 1.0 if has_head(rate) else max(scalar.sqrt(_loss_left(rate)), SLOPE_TARGET)
+
+
 def ceiling(rate: Rate) -> float:
     """The most that c counts for. Long steps fit a batch's noise, which pays only where there is much to learn."""
     if not (rate.count and rate.level > 0):
@@ -93,8 +109,7 @@ def _full_rate(rate: Rate, name: str, classes: int) -> float:
     if name == HEAD:
         return rate.coefficient * _share_of_classes(classes) ** 1.5 * rate.groups[name].polyak
     # A head that grows multiplies the body's gradient, so Λ/G would stop the body just as it has most to learn.
-    left = min(1, rate.level / rate.opening) if rate.opening > 0 else 1.0
-    return rate.coefficient * BODY_LENGTH * scalar.sqrt(left) * rate.stride
+    return rate.coefficient * BODY_LENGTH * scalar.sqrt(_loss_left(rate)) * rate.stride
 
 
 def plan(rate: Rate, classes: int) -> Rate:
@@ -156,11 +171,12 @@ def steer(rate: Rate, slope: float, classes: int, options: Options) -> Rate:
     return replace(rate, coefficient=_clip(wanted, COEFFICIENT_RANGE[0], highest))
 
 
-def watch_passes(rate: Rate, loss: float, passes: int) -> Rate:
+def watch_passes(rate: Rate, loss: float, passes: int, classes: int) -> Rate:
     """The brake, after a step. `passes` counts the whole passes over the data so far."""
     aimed = sum(group.value * group.size for group in rate.groups.values()) / rate.level if rate.level > 0 else 0.0
     recorded = brake.record(rate.brake, min(loss, OUTLIER * rate.level), aimed, passes, rate.opening)
-    return replace(rate, brake=brake.press(recorded, rate.slope, has_head(rate)))
+    lenience = HEAD_LENIENCE * _share_of_classes(classes) if has_head(rate) else 1.0
+    return replace(rate, brake=brake.press(recorded, lenience))
 
 
 def average_weight(rate: Rate, step: int) -> float:

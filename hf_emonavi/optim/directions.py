@@ -26,7 +26,7 @@ def toward(old: Tensor, new: Tensor, share: float) -> Tensor:
     return old.lerp(new, share.to(old) if isinstance(share, Tensor) else share)
 
 
-def _times(x: Tensor, factor: float | Tensor) -> Tensor:
+def times(x: Tensor, factor: float | Tensor) -> Tensor:
     """A scalar may be a tensor with a tangent. A plain 1 is spared its pass."""
     return x * factor if isinstance(factor, Tensor) or factor != 1 else x
 
@@ -39,8 +39,8 @@ def _adam(g: Tensor, held: Stacks, move: Move) -> tuple[Tensor, Stacks]:
         new[first] = toward(held[first], g, 1 - beta1)
     if peak in held:
         new[peak] = torch.maximum(held[peak], new[second])
-    size = _root(_times(new.get(peak, new[second]), 1 / move.correction(beta2))) + move.eps
-    return _times(new.get(first, g), 1 / move.correction(beta1)) / size, new
+    size = _root(times(new.get(peak, new[second]), 1 / move.correction(beta2))) + move.eps
+    return times(new.get(first, g), 1 / move.correction(beta1)) / size, new
 
 
 def _factor(g: Tensor, held: Stacks, columns: Tensor, move: Move) -> tuple[Tensor, Stacks]:
@@ -80,7 +80,7 @@ def totals(held: Stacks, rows: int, move: Move) -> Stacks:
 def update(held: Stacks, whole: Stacks, move: Move) -> Stacks:
     """The stacks that change. `whole` is the sum of the `totals`."""
     new: Stacks = {}
-    plan, w, g = move.plan, held["weight"], _times(held["grad"], 1 / move.divisor)
+    plan, w, g = move.plan, held["weight"], times(held["grad"], 1 / move.divisor)
     if plan.direction == "matrix":
         u = held["direction"]
     if plan.direction == "adam":
@@ -94,10 +94,12 @@ def update(held: Stacks, whole: Stacks, move: Move) -> Stacks:
     if plan.filter and not plan.factor:
         # In place, the mask keeps its type. A product with booleans takes ten times as long on a CPU.
         u = u * (g.abs().ge_(move.threshold) if plan.filter == "gradient" else (g * g).gt_(move.threshold))
-    w, length = _times(w, move.keep), move.rate * move.gain
+    w, length = times(w, move.keep), move.rate * move.gain
     new["weight"] = w - u * length if isinstance(length, Tensor) else w.sub(u, alpha=length)
     if "average" in held:
         new["average"] = toward(held["average"], new["weight"], move.average_weight)
+    if move.push:
+        new["weight"] = toward(new["weight"], new["average"], -move.push)
     return new if move.taken is None else {key: value.where(move.taken, held[key]) for key, value in new.items()}
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hf_emonavi.control import controller, scalar
+from hf_emonavi.control import controller, rate, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS, Plan, Situation
 from hf_emonavi.control.options import Options
@@ -40,6 +40,8 @@ class Move:
     # Of the gradient, to unscale and clip it. If the host has not waited for it, one not finite vetoes the step.
     divisor: float | Tensor
     average_weight: float
+    push: float  # the share of w − w̄ that is added to w after the step
+    slope_weight: float  # in κ
     step: int  # for the rounding of 16-bit tensors
     buffers: tuple[str, ...]  # those that a backend advances
     counter: str | None  # the entry of the state that counts their steps
@@ -55,18 +57,21 @@ class Move:
         used |= {f"{plan.prefix}max_exp_avg_sq": adam and options.amsgrad, "momentum": plan.blend is not None}
         used |= {"row": plan.factor, "column": plan.factor}
         counter = plan.prefix + "step" if adam or block.part.rank_axes else "factor_step" if plan.factor else None
-        rate = base_rate(group, control, options, block.part.scale)
+        base, average_weight = base_rate(group, control, options, block.part.scale), controller.average_weight(control)
+        bare = adam and plan.betas[0] == 0 and group["automatic"] and options.average  # with no momentum of its own
         first_rate = options.lr if plan.decoupled and options.decoupled_weight_decay and options.lr else 1.0
         return cls(
             plan=plan,
             options=options,
-            rate=rate,
+            rate=base,
             gain=control.gain,
             eps=group["eps"],
-            keep=1 - rate * group["weight_decay"] / first_rate,
+            keep=1 - base * group["weight_decay"] / first_rate,
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
-            average_weight=controller.average_weight(control),
+            average_weight=average_weight,
+            push=rate.momentum(control.rate) * average_weight * control.gain * min(group["lr"], 1) if bare else 0.0,
+            slope_weight=rate.slope_weight(control.rate) if bare else 1.0,
             step=control.steps,
             buffers=tuple(key for key in used if used[key]),
             counter=counter,
@@ -95,4 +100,5 @@ class Move:
         given = self.plan.direction == "matrix"
         (beta1, beta2), (lr, eps) = ((1, 1), (self.rate * self.gain, 0)) if given else (self.plan.betas, self.folded())
         least = self.threshold if self.plan.filter else 0
-        return tuple(map(float, (beta1, 1 - beta1, beta2, 1 - beta2, eps, self.keep, lr, self.average_weight, least)))
+        moments = beta1, 1 - beta1, beta2, 1 - beta2
+        return tuple(map(float, (*moments, eps, self.keep, lr, self.average_weight, self.push, least)))

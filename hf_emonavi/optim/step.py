@@ -136,7 +136,8 @@ class Step:
             self._count(block, move)
             for batch in factors.with_directions(block, move) if block.part.rank_axes else [block]:
                 slope = backends.choose(batch, self.options, move.plan).update(batch, move)
-                self.totals[SLOPE].add_(slope.to(self.totals.device), alpha=block.shards)
+                slope = directions.times(slope.to(self.totals.device), move.slope_weight)
+                self.totals[SLOPE].add_(slope, alpha=block.shards)
 
     def _count(self, block: Block, move: Move) -> None:
         for key in [key for key in move.buffers if key not in block.states[0]]:  # a member takes a new direction

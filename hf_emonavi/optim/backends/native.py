@@ -34,7 +34,7 @@ def measure(block: Block) -> Tensor:
 
 
 def update(block: Block, move: Move) -> Tensor:
-    scalars = struct.pack("10f", 1 / move.divisor, *move.for_kernels())
+    scalars = struct.pack("11f", 1 / move.divisor, *move.for_kernels())
     phases = struct.pack("4i", *rounding.phases(move.step))
     arguments = _arguments(block, block.table(*block.kernel_columns(move.plan.prefix)))
     torch.autograd.graph.increment_version(block.weights)  # before the kernel drives their records out of the cache
