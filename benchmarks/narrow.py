@@ -14,11 +14,13 @@ import math
 import random
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_emonavi import EmoNavi
+from hf_emonavi.control import rate
 from hf_emonavi.trainer.settings import parse_optim_args
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -86,6 +88,7 @@ def distance(one: list[torch.Tensor], other: list[torch.Tensor]) -> float:
     return math.hypot(*((a.detach().float() - b.detach()).norm().item() for a, b in zip(one, other, strict=True)))
 
 
+@mock.patch.object(rate, "MOST_MOMENTUM", 0.0)  # which 16-bit weights go without
 def twin(train: list[Batch], test: list[Batch], **options: Any) -> None:
     """A bf16 copy takes the gradients and the rates of an fp32 run, so that only rounding sets them apart."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)

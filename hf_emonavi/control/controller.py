@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from hf_emonavi.control import rate, signal, stop
 from hf_emonavi.control.brake import Brake
 from hf_emonavi.control.members import MEMBERS
-from hf_emonavi.control.options import Options
+from hf_emonavi.control.options import USUAL_CLIP, Options
 from hf_emonavi.control.rate import GroupRate, Rate, Sums
 from hf_emonavi.control.signal import Signal
 from hf_emonavi.control.stop import Stop
@@ -162,6 +162,19 @@ def average_weight(control: Control) -> float:
     return rate.average_weight(control.rate, control.steps)
 
 
-def clip_divisor(norm: float, options: Options) -> float:
-    """What the gradient is divided by, as in `torch.nn.utils.clip_grad_norm_`."""
-    return 1.0 if options.max_grad_norm is None else max(1.0, (norm + 1e-6) / options.max_grad_norm)
+def push(control: Control) -> float:
+    """The share of w − w̄ that is added to w after a step whose direction has no momentum of its own."""
+    if not (momentum := rate.momentum(control.rate)):
+        return 0.0
+    if control.signal.raised == 2:  # a burst, whose first steps were taken in full and must not be carried on
+        return -1.0
+    return momentum * average_weight(control) * control.gain
+
+
+def clip_limit(control: Control, options: Options) -> float:
+    """The longest that the next gradient may be."""
+    if options.max_grad_norm != "auto":
+        return options.max_grad_norm or math.inf
+    # A rare class has the longest gradients, so to cut those is to weigh it down. Only outliers are cut.
+    classifier = options.lr is None and rate.has_head(control.rate)
+    return max(USUAL_CLIP, rate.OUTLIER * control.rate.norm) if classifier else USUAL_CLIP

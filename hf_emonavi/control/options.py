@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from hf_emonavi.control.members import MEMBERS
 
@@ -23,7 +23,7 @@ class Options:
     eps: float = 1e-8
     weight_decay: float = 0.0
     bias_correction: bool = True
-    max_grad_norm: float | None = 1.0
+    max_grad_norm: float | Literal["auto"] | None = "auto"
     average: bool = True
     signal: str = "scale_free"
     alpha: float = 1.0
@@ -53,8 +53,9 @@ class Options:
 
 NAMES = tuple(field.name for field in fields(Options) if field.name != "member")
 TYPED = "_emonavi_set"  # an attribute of training arguments: the names of those that the user gave
-# The average does momentum's job. A second moment that outlasted the rate's own means would shrink the steps twice over.
+# The average does momentum's job. A second moment that outlasted the rate's means would shrink the steps twice.
 AUTOMATIC_BETAS = (0.0, 0.98)
+USUAL_CLIP = 1.0
 PER_GROUP = ("lr", "betas", "eps", "weight_decay")
 _ONLY_FOR = {
     "amsgrad": ("navi", "fact", "clan", "zeal", "sens", "airy"),
@@ -106,7 +107,7 @@ _ALLOWED: dict[str, _Allowed] = {
     "filter_threshold": _NUMBER,
     "eps": ("a finite number above 0", lambda value: _number(value) and value > 0),
     "weight_decay": _NUMBER,
-    "max_grad_norm": ("a finite number, 0 or more, or None", lambda value: value is None or _number(value)),
+    "max_grad_norm": ("a finite number, 0 or more, or None or 'auto'", lambda v: v in (None, "auto") or _number(v)),
     "signal": _one_of("scale_free", "absolute", "relative"),
     "alpha": _NUMBER,
     "min_gain": ("a number in [0, 1]", lambda value: _number(value) and value <= 1),

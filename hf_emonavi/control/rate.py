@@ -129,8 +129,9 @@ def learn(rate: Rate, loss: float, sums: Sums) -> Rate:
         rate, count = replace(rate, groups=groups, level=loss, norm=sums.l2), 1
     opening = count <= OPENING_STEPS
     weight = 1 / count if opening else max(OPENING_STEPS / (count + OPENING_STEPS**2), SLOWEST_MEAN)
-    loss = min(loss, OUTLIER * max(rate.level, rate.opening))
-    most = OUTLIER * max(1, loss / rate.level) if rate.level > 0 else OUTLIER  # a hard row has a large gradient
+    highest = OUTLIER * max(rate.level, rate.opening)
+    most = OUTLIER * loss / rate.level if 0 < rate.level < loss <= highest else OUTLIER  # a hard row is no outlier
+    loss = min(loss, highest)
     level, groups = rate.level + weight * (loss - rate.level), dict(rate.groups)
     for name, l1 in sums.l1.items():
         group = groups.get(name, GroupRate())
@@ -158,6 +159,8 @@ def steer(rate: Rate, slope: float, classes: int, options: Options) -> Rate:
     target, highest = SLOPE_TARGET, max(FIRST_COEFFICIENT, ceiling(rate))
     if has_head(rate):  # damage to the body does not show in κ while the head is learning, so c stays low
         target, highest = HEAD_SLOPE_TARGET * _share_of_classes(classes), FIRST_COEFFICIENT
+    elif all(OUTLIER * group.last < group.size for group in rate.groups.values()):
+        highest = min(highest, rate.coefficient)  # at a minimum κ is 0 too, and longer steps would only leave it
     if options.average:
         haste = max(1, HASTY_STEPS / rate.count)
         heard = _clip(slope / rate.level, -2, 2)

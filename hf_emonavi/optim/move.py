@@ -57,8 +57,9 @@ class Move:
         used |= {f"{plan.prefix}max_exp_avg_sq": adam and options.amsgrad, "momentum": plan.blend is not None}
         used |= {"row": plan.factor, "column": plan.factor}
         counter = plan.prefix + "step" if adam or block.part.rank_axes else "factor_step" if plan.factor else None
-        base, average_weight = base_rate(group, control, options, block.part.scale), controller.average_weight(control)
+        base = base_rate(group, control, options, block.part.scale)
         bare = adam and plan.betas[0] == 0 and group["automatic"] and options.average  # with no momentum of its own
+        wide = block.weights[0].itemsize > 2  # momentum would multiply the rounding errors of 16-bit weights too
         first_rate = options.lr if plan.decoupled and options.decoupled_weight_decay and options.lr else 1.0
         return cls(
             plan=plan,
@@ -69,8 +70,8 @@ class Move:
             keep=1 - base * group["weight_decay"] / first_rate,
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
-            average_weight=average_weight,
-            push=rate.momentum(control.rate) * average_weight * control.gain * min(group["lr"], 1) if bare else 0.0,
+            average_weight=controller.average_weight(control),
+            push=controller.push(control) * min(group["lr"], 1) if bare and wide else 0.0,
             slope_weight=rate.slope_weight(control.rate) if bare else 1.0,
             step=control.steps,
             buffers=tuple(key for key in used if used[key]),

@@ -29,6 +29,7 @@ from hf_emonavi.optim.sharding.dtensor import local
 from hf_emonavi.optim.state import State, create
 
 LOSS, SQUARES, FIRST_L1, SLOPE = 0, 1, 2, -1  # places in a step's totals
+CLIP_EPS = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 
 
 class Step:
@@ -105,7 +106,7 @@ class Step:
             if changed is not None:  # the caller may have clipped too: do not clip twice
                 self.blocks, norm = changed, math.sqrt(self._measure(0.0, changed)[SQUARES]) / loss_scale
                 self._slope_scale = sums.l2 / norm if norm else 0.0
-            self._divisor = loss_scale * controller.clip_divisor(norm, options)
+            self._divisor = loss_scale * max(1.0, (norm + CLIP_EPS) / controller.clip_limit(control, options))
         self.control = controller.decide(control, options, loss, self.has_loss)
         first = {group["head"]: group for group in reversed(self.groups)}
         self.rates = {"base_lr": base_rate(first.get(False, self.groups[0]), self.control, options)}
@@ -113,11 +114,11 @@ class Step:
             self.rates["head_lr"] = base_rate(first[True], self.control, options)
 
     def _divisor_on_device(self, control: Control) -> Tensor:
-        """`controller.clip_divisor`, or a number that is not finite where `controller.flaw` would give a reason."""
+        """What clips the gradient, or a number that is not finite where `controller.flaw` would give a reason."""
         sound = torch.linalg.vector_norm(self.totals, 1) < math.inf
         if self.has_loss and not (control.signed or self.options.signed_loss):
             sound &= self.totals[:FIRST_L1].any()
-        return ((self.norm + 1e-6) / (self.options.max_grad_norm or math.inf)).clamp_min_(1).div_(sound)
+        return ((self.norm + CLIP_EPS) / controller.clip_limit(control, self.options)).clamp_min_(1).div_(sound)
 
     def apply(self, blocks: Sequence[Block], idle: Sequence[tuple[Tensor, State]] = ()) -> None:
         """Move these weights. An `idle` one has no gradient: it stays, and its average goes on towards it."""

@@ -21,7 +21,7 @@ from hf_emonavi.optim.groups import Group, split
 from hf_emonavi.optim.state import State, prepare
 
 KEY = "emonavi"
-FORMAT = 4
+FORMAT = 5  # as 4, but `max_grad_norm` may be "auto"
 
 
 @dataclass(frozen=True)

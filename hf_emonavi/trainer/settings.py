@@ -11,7 +11,7 @@ from typing import Any
 from transformers import SchedulerType, TrainingArguments
 
 from hf_emonavi.control.members import member_of
-from hf_emonavi.control.options import NAMES, TYPED, Options, build, checked, refuse_unknown
+from hf_emonavi.control.options import NAMES, TYPED, USUAL_CLIP, Options, build, checked, refuse_unknown
 
 MAX_OPTIM_ARGS = 2000  # characters
 TRAINER_SWITCHES = ("auto_stop", "keep_schedule")
@@ -115,7 +115,7 @@ def as_arguments(args: TrainingArguments, settings: Settings) -> dict[str, Any]:
         "adam_beta2": options.betas[1],
         "adam_epsilon": options.eps,
         "weight_decay": options.weight_decay,
-        "max_grad_norm": options.max_grad_norm or 0.0,
+        "max_grad_norm": USUAL_CLIP if options.max_grad_norm == "auto" else options.max_grad_norm or 0.0,
     }
     if settings.drop_schedule:
         values["lr_scheduler_type"] = SchedulerType("constant_with_warmup" if args.get_warmup_steps(1) else "constant")

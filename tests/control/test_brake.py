@@ -7,13 +7,13 @@ import pytest
 from hf_emonavi.control import brake
 
 
-def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, slope=0.0, classifier=False, opening=None):
+def factors(loss_at, length, passes, noise=0.0, seed=0, aim=0.5, lenience=1.0, opening=None):
     """The factor after each step, for a loss given by the pass and the share of it that is done."""
     chance, state, seen = random.Random(seed), brake.Brake(), []
     for step in range(length * passes):
         done, at = divmod(step, length)
         loss = loss_at(done, (at + 0.5) / length) * math.exp(chance.gauss(0, noise))
-        state = brake.record(brake.press(state, slope, classifier), loss, aim, done, opening or loss_at(0, 0))
+        state = brake.record(brake.press(state, lenience), loss, aim, done, opening or loss_at(0, 0))
         seen.append(state.factor)
     return seen
 
@@ -72,19 +72,15 @@ def test_it_closes_no_faster_than_the_square_of_the_passes():
     assert factors(staircase, 50, 4)[49::50] == pytest.approx([1, 1 / 4, 1 / 9, 1 / 16], rel=1e-3)
 
 
-def test_a_classifier_may_memorise_more():
+def test_lenience_allows_more_memorising():
     def low_stairs(done, share):
         return 3 * 0.95**done
 
-    assert factors(low_stairs, 16, 2, classifier=True)[-1] > 0.5 > 0.3 > factors(low_stairs, 16, 2)[-1]
+    assert factors(low_stairs, 16, 2, lenience=4)[-1] > 0.5 > 0.3 > factors(low_stairs, 16, 2)[-1]
 
 
 def test_a_drop_that_the_steps_were_too_short_to_memorise_is_learning():
     assert min(factors(staircase, 16, 4, aim=0.001)) > 0.95
-
-
-def test_it_does_not_close_during_a_steep_descent():
-    assert set(factors(staircase, 16, 4, slope=-0.05)) == {1}
 
 
 def test_learning_never_stops():

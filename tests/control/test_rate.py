@@ -90,6 +90,12 @@ def test_a_burst_lowers_the_gain_and_moves_the_rate_no_more_than_its_first_batch
     assert value(spoilt[-1]) == pytest.approx(value(one[-1]))
 
 
+@pytest.mark.parametrize(("bad", "back"), [(2, []), (3, [203]), (10, [203])])
+def test_a_burst_of_three_sends_the_weights_back_to_their_average_once(bad, back):
+    found = follow([8.0] * 4 + [2.0] * 196 + [20.0] * bad + [2.0] * 9)
+    assert [step for step, at in enumerate(found) if controller.push(at) < 0] == back
+
+
 def test_single_hard_batches_leave_the_gain_at_one():
     assert {at.gain for at in follow([0.01, 0.01, 0.01, 0.01, 0.01, 3.0] * 30)} == {1}
 
@@ -181,6 +187,39 @@ def test_the_brake_slows_the_rates_and_the_average():
     assert controller.average_weight(braked) < 0.2 * controller.average_weight(free)
 
 
+def test_a_head_with_many_classes_may_memorise_more():
+    def factor(classes):
+        losses = [3 * 0.9 ** (step // 40) for step in range(120)]
+        return follow(losses, WITH_HEAD, length=40, classes=classes)[-1].rate.brake.factor
+
+    assert factor(77) == pytest.approx(1 + 2 * math.log(0.9) / (0.04 * 16), abs=0.01)
+    assert factor(16) == pytest.approx(1 + 2 * math.log(0.9) / (0.04 * 8), abs=0.01)
+
+
+@pytest.mark.parametrize(("opening", "momentum", "weight"), [(1.0, 0, 1), (8.0, 0.75, 0.5), (2e4, 0.95, 0.03)])
+def test_momentum_is_earned_by_the_loss_that_was_won_but_not_beside_a_head(opening, momentum, weight):
+    alone, beside = (follow([opening] * 4 + [2.0] * 1000, sums)[-1].rate for sums in (STEADY, WITH_HEAD))
+    assert (rate.momentum(alone), rate.slope_weight(alone)) == pytest.approx((momentum, weight), rel=1e-3)
+    assert (rate.momentum(beside), rate.slope_weight(beside)) == (0, 1)
+
+
+def test_beside_a_head_only_outliers_are_clipped_unless_a_limit_or_a_rate_was_set():
+    def limit(sums=WITH_HEAD, norm=3.0, **options):
+        return controller.clip_limit(follow([2.0] * 9, replace(sums, l2=norm))[-1], Options(**options))
+
+    assert limit() == 30
+    assert limit(STEADY) == limit(norm=0.01) == limit(lr=1e-3) == limit(max_grad_norm=1.0) == 1
+    assert limit(max_grad_norm=None) == math.inf
+
+
+def test_an_absurd_batch_late_in_a_run_does_not_stop_the_rate():
+    def sums(step):
+        return Sums({"body": 1e9}, 1e7, 0.0) if step == 304 else STEADY
+
+    found = follow([50.0] * 4 + [1.0] * 300 + [1e9, 1.0, 1.0], sums, steer=False)
+    assert value(found[-1]) > value(found[304]) / 2
+
+
 def test_a_rate_that_was_set_keeps_the_plain_average():
     assert controller.average_weight(follow(staircase(20, 3), length=20, lr=1e-3)[-1]) == 9 / 68
 
@@ -199,7 +238,7 @@ def minimise(loss_of, start, steps):
 
 
 @pytest.mark.parametrize("floor", [0.0, 10.0])
-@pytest.mark.parametrize("distance", [0.01, 10.0, 1000.0])
+@pytest.mark.parametrize("distance", [0.01, 10.0, 300.0, 1000.0])
 def test_it_solves_a_quadratic_at_any_scale(distance, floor):
     curvature = torch.logspace(0, 2, 8)
 

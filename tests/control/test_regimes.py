@@ -41,9 +41,9 @@ def train(batch_at, loss_of, rate=None, outputs=1, steps=STEPS, **options):
     return net.requires_grad_(False)
 
 
-def score(batch_at, rate=None, loss_of=functional.mse_loss, **settings):
+def score(batch_at, rate=None, loss_of=functional.mse_loss, target=None, **settings):
     net, x = train(batch_at, loss_of, rate, **settings), inputs(2000)
-    return float(loss_of(net(x), noisy(x)))
+    return float(loss_of(net(x), (target or noisy)(x)))
 
 
 def best_adamw(batch_at, **settings):
@@ -83,6 +83,14 @@ def test_a_hard_source_after_an_easy_one_is_learnt_within_100_steps():
     assert score(in_turn) < 1.2 * best_adamw(in_turn)
 
 
+@pytest.mark.parametrize(("scale", "offset"), [(1e-3, 0), (1e-2, 0), (1, 30)])
+def test_targets_far_from_a_fresh_networks_outputs_are_learnt(scale, offset):
+    def moved(x):
+        return scale * noisy(x) + offset
+
+    assert score(batches(moved), target=moved, steps=600) < 1.2 * best_adamw(batches(moved), target=moved, steps=600)
+
+
 def test_a_likelihood_goes_on_improving_below_zero():
     def gaussian(found, y):
         return (found[:, 1:] + (found[:, :1] - y).square() * (-2 * found[:, 1:]).exp() / 2).mean()
@@ -90,6 +98,26 @@ def test_a_likelihood_goes_on_improving_below_zero():
     with warnings.catch_warnings(action="ignore"):
         ours = score(batches(noisy), loss_of=gaussian, outputs=2)
     assert ours < best_adamw(batches(noisy), loss_of=gaussian, outputs=2) + 0.1 < 0
+
+
+def test_a_rare_class_keeps_its_share_of_the_odds():
+    """The inputs say nothing, so the best answer is the class's share of the rows. Clipping at 1 would lower it."""
+
+    def odds(**options):
+        torch.manual_seed(0)
+        body, head = nn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64)), nn.Linear(64, 2)
+        optimizer = EmoNavi([{"params": body.parameters()}, {"params": head.parameters(), "head": True}], **options)
+        for _ in range(600):
+            optimizer.zero_grad()
+            logits = head(body(1 + 0.1 * inputs(4)))
+            (loss := functional.cross_entropy(logits, (torch.rand(4) < 0.1).long())).backward()
+            optimizer.observe(loss)
+            optimizer.step()
+        optimizer.eval()
+        return head(body(1 + 0.1 * inputs(100))).softmax(1)[:, 1].mean().item()
+
+    assert odds() == pytest.approx(0.1, abs=0.025)
+    assert odds(max_grad_norm=1) < 0.05
 
 
 def test_bursts_of_wrong_targets_cost_less_than_they_cost_adamw_and_the_gain_is_why(clean_adamw):

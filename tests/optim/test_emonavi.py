@@ -166,7 +166,7 @@ def test_groups_have_their_own_options_and_may_be_empty_or_unused():
 
 
 def test_a_group_added_later_starts_with_its_own_bias_correction():
-    net, optimizer = loop.run(30, max_grad_norm=None)
+    net, optimizer = loop.run(30, max_grad_norm=None, average=False)
     late = torch.zeros(2, dtype=torch.float64, requires_grad=True)
     optimizer.add_param_group({"params": late})
     late.grad = torch.ones_like(late)

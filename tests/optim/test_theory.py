@@ -46,6 +46,29 @@ def test_lemma_2_fails_with_either():
     assert change > 0
 
 
+def coasting(dtype=torch.float64, multiplier=1.0, **options):
+    """The last step's change, which has no gradient behind it, and the lead that w then has over w̄."""
+    weight = torch.zeros(1, dtype=dtype, requires_grad=True)
+    optimizer = EmoNavi([weight], **options)
+    for step in range(40):
+        before, weight.grad = weight.item(), torch.full_like(weight, step < 39)
+        optimizer.param_groups[0]["lr"] *= multiplier if step == 39 else 1
+        optimizer.observe(0.9**step)
+        optimizer.step()
+    return weight.item() - before, weight.item() - optimizer.state[weight]["average"].item()
+
+
+def test_the_averages_momentum_adds_at_most_a_share_of_the_lead_over_the_average():
+    change, lead = coasting()
+    assert 0.5 < change / (9 / 48 * (lead - change)) < 0.95
+
+
+@pytest.mark.parametrize("without", [{"dtype": torch.bfloat16}, {"multiplier": 0}, {"lr": 0.1, "betas": (0, 0.9)}])
+def test_16_bit_weights_a_stopped_schedule_and_a_set_rate_have_none_of_it(without):
+    change, lead = coasting(**without)
+    assert change == 0 > lead
+
+
 PER_ENTRY = (1 - 0.9) / math.sqrt((1 - 0.999) * (1 - 0.9**2 / 0.999))
 
 

@@ -89,7 +89,7 @@ def test_tensors_keep_their_moments_and_the_controller_starts_afresh(recipes, ta
     before, after = (torch.load(run / name / moments.FILE)["tensors"] for name in "ab")
     for name, state in before.items():
         gradient = (after[name]["exp_avg"] - 0.9 * state["exp_avg"]) / 0.1
-        expected = 0.999 * state["exp_avg_sq"] + 0.001 * gradient**2
+        expected = 0.98 * state["exp_avg_sq"] + 0.02 * gradient**2
         torch.testing.assert_close(after[name]["exp_avg_sq"], expected, rtol=1e-3, atol=1e-12)
     assert history(run / "b", "emo/ema_long") == pytest.approx(history(run / "b", "loss"))
 

@@ -23,7 +23,7 @@
 
 /* One over the divisor, then Move.for_kernels */
 typedef struct {
-    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, push, least;
+    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, push, least; /* bfloat16 has no push */
 } Scalars;
 
 enum { L1, SQUARES, SLOPE };
@@ -91,7 +91,6 @@ typedef struct {
 #define STEP(m, v) (s->lr * (m) / (sqrtf(v) + s->eps))
 #define FILTERED(step, g) (!lean && fabsf(g) < s->least ? 0 : (step))
 #define NEXT_MEAN(mean, w) ((mean) + s->mean_weight * ((w) - (mean)))
-#define PUSHED(w, mean) (averaged ? (w) + s->push * ((w) - (mean)) : (w))
 
 /* Both of these update up to LANES words, and add each word's part of the slope, as it was before, to its lane.
  * `lean` is the default step, which has no first moment and no filter. */
@@ -103,7 +102,7 @@ INLINE void update_wide(const Chunk *c, int words, const Scalars *s, int average
         const float w1 = s->keep * w[i] - FILTERED(STEP(m1, v1), g);
         if (averaged) lanes[i] += raw[i] * (w[i] - mean[i]), mean[i] = NEXT_MEAN(mean[i], w1);
         if (!lean) m[i] = m1;
-        w[i] = PUSHED(w1, mean[i]), v[i] = v1;
+        w[i] = averaged ? w1 + s->push * (w1 - mean[i]) : w1, v[i] = v1;
     }
 }
 
@@ -131,12 +130,10 @@ INLINE void update_narrow(const Chunk *c, int words, const Scalars *s, const Pha
         const float step0 = FILTERED(STEP(m0[i], v0[i]), g0[i]), step1 = FILTERED(STEP(m1[i], v1[i]), g1[i]);
         if (!lean) m[i] = pair(m0[i], m1[i], hashes[i] + phase->m);
         v[i] = pair(v0[i], v1[i], hashes[i] + phase->v);
-        float low = s->keep * LOW(w[i]) - step0, high = s->keep * HIGH(w[i]) - step1;
+        const float low = s->keep * LOW(w[i]) - step0, high = s->keep * HIGH(w[i]) - step1;
         if (averaged) {
             lanes[i] += LOW(g[i]) * (LOW(w[i]) - LOW(mean[i])) + HIGH(g[i]) * (HIGH(w[i]) - HIGH(mean[i]));
-            const float mean0 = NEXT_MEAN(LOW(mean[i]), low), mean1 = NEXT_MEAN(HIGH(mean[i]), high);
-            mean[i] = pair(mean0, mean1, hashes[i] + phase->mean);
-            low = PUSHED(low, mean0), high = PUSHED(high, mean1);
+            mean[i] = pair(NEXT_MEAN(LOW(mean[i]), low), NEXT_MEAN(HIGH(mean[i]), high), hashes[i] + phase->mean);
         }
         w[i] = pair(low, high, hashes[i] + phase->w);
     }
