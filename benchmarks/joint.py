@@ -18,7 +18,6 @@ from hf_emonavi import cli
 
 TASKS = ("banking77-questions", "e2e")
 REPLAYS = (0.25, 1)
-SHARD_BATCHES = (8, 4)  # the joint run's, and a shard's share of it
 
 
 def train(benches: list[Bench], epochs: int, seed: int, folder: Path) -> dict[str, Path]:
@@ -39,13 +38,10 @@ def train(benches: list[Bench], epochs: int, seed: int, folder: Path) -> dict[st
         layered[f"Layered, `replay: {replay}`"] = hf_emonavi.finetune(
             benches[0].source, None, "layered", **more, **flags
         ).path
-    merged = {}
-    for batch in SHARD_BATCHES:
-        shards = [run(f"shard-{batch}-{part}", shard=f"{part}/2", per_device_train_batch_size=batch) for part in (1, 2)]
-        path = merged[f"Merged, batches of {batch}"] = folder / f"merged-{batch}"
-        if cli.main(["merge", *map(str, shards), "--output_dir", str(path)]):
-            raise SystemExit(1)
-    return {"One joint run": run("joint"), **layered, **merged}
+    shards = [str(run(f"shard-{part}", shard=f"{part}/2")) for part in (1, 2)]
+    if cli.main(["merge", *shards, "--output_dir", str(folder / "merged")]):
+        raise SystemExit(1)
+    return {"One joint run": run("joint"), **layered, "Merged": folder / "merged"}
 
 
 def main() -> None:

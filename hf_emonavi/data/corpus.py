@@ -91,14 +91,17 @@ def split_corpus(
     return Corpus(take(examples, kept[number - 1 :: count]), held_examples, list(labels))
 
 
-def with_replay(corpus: Corpus, earlier: Sequence[Corpus], share: float) -> Corpus:
-    """Add `share` times as many examples, drawn evenly from earlier stages. No new or held-out prompt is among them."""
-    barred = np.concatenate(
-        [column(part, "group") for part in (corpus.train, *(c.held_out for c in (corpus, *earlier)))]
-    )
+def with_replay(corpus: Corpus, earlier: Sequence[Corpus], share: float, seen: bool = True) -> Corpus:
+    """Add `share` times as many examples, drawn evenly from earlier stages.
+
+    None has a new prompt, or a held-out one. `seen` excepts those that their own stage both trained on and held out.
+    """
+    barred = column(corpus.train, "group")
+    held_out = np.concatenate([column(stage.held_out, "group") for stage in (corpus, *earlier)])
     samples = []
     for stage in earlier:
-        allowed = np.flatnonzero(~np.isin(column(stage.train, "group"), barred))
+        unseen = np.setdiff1d(held_out, column(stage.held_out, "group")) if seen else held_out
+        allowed = np.flatnonzero(~np.isin(column(stage.train, "group"), np.concatenate([barred, unseen])))
         chosen = np.random.RandomState(0).permutation(allowed)[: round(share * len(corpus.train) / len(earlier))]
         if len(chosen):
             samples.append(take(stage.train, chosen))

@@ -69,6 +69,7 @@ def new_record(job: Job) -> Record:
         engine=engine(job.args),
         batch=batch_layout(job.args),
         teaches_eos=True,
+        replays_seen=True,
     )
 
 

@@ -23,7 +23,7 @@ from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.run import execute
 from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.recipes.trainable import new_adapter
-from hf_emonavi.runs.records import RESULTS
+from hf_emonavi.runs.records import RESULTS, own_record
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +158,9 @@ def _prepare_stage(plan: Plan, done: dict[str, Job], weights: Path | None, adapt
 
 
 def _with_replay(job: Job, plan: Plan, done: dict[str, Job]) -> Job:
-    corpus = with_replay(job.corpus, [earlier.corpus for earlier in done.values()], plan.replay)
+    begun = None if job.options.overwrite_output_dir else on_first(lambda: own_record(Path(job.args.output_dir)))
+    seen = begun is None or begun.replays_seen  # A stage keeps the rows, and so the length, that it began with.
+    corpus = with_replay(job.corpus, [earlier.corpus for earlier in done.values()], plan.replay, seen)
     if corpus.replayed:
         logger.info("Replaying %d examples of earlier stages.", corpus.replayed)
     return dataclasses.replace(job, corpus=corpus)

@@ -62,6 +62,7 @@ class Record:
     engine: str | None = None
     batch: dict[str, int] = field(default_factory=dict)
     teaches_eos: bool = False  # Whether the base's EOS follows the end of turn in training.
+    replays_seen: bool = False  # Whether replay takes a prompt that its own stage both trained on and held out.
     result_is_best: bool = False  # The folder's result was chosen by its held-out loss.
     finished: dict[str, Any] | None = None  # The goal that was reached.
     # The digest of each file of the result, as it was written. Format 1 had none.

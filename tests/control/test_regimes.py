@@ -21,8 +21,8 @@ def smooth(x):
     return (x[:, :1] * x[:, 1:2]).tanh() + 0.5 * x[:, 2:3]
 
 
-def train(batch_at, loss_of, rate=None, outputs=1, steps=STEPS, **options):
-    torch.manual_seed(0)
+def train(batch_at, loss_of, rate=None, outputs=1, steps=STEPS, seed=0, **options):
+    torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, outputs))
     optimizer = torch.optim.AdamW(net.parameters(), rate, fused=True) if rate else EmoNavi(net.parameters(), **options)
     for step in range(steps):
@@ -88,7 +88,10 @@ def test_targets_far_from_a_fresh_networks_outputs_are_learnt(scale, offset):
     def moved(x):
         return scale * noisy(x) + offset
 
-    assert score(batches(moved), target=moved, steps=600) < 1.2 * best_adamw(batches(moved), target=moved, steps=600)
+    def mean(rate):
+        return sum(score(batches(moved), rate, target=moved, steps=600, seed=seed) for seed in range(3)) / 3
+
+    assert mean(None) < 1.2 * min(map(mean, RATES))
 
 
 def test_a_likelihood_goes_on_improving_below_zero():

@@ -1,7 +1,10 @@
+import dataclasses
 import itertools
+import json
 import runpy
 import signal
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +13,9 @@ from safetensors.torch import load_file
 
 from hf_emonavi.data.corpus import with_replay
 from hf_emonavi.models import adapters
-from hf_emonavi.recipes import moments
+from hf_emonavi.recipes import layered, moments
 from hf_emonavi.recipes.job import Stage, prepare
+from hf_emonavi.runs.records import RECORD
 from tests import launch
 from tests.recipes import forks, stock, tiny
 from tests.recipes.test_classification import scores_by_the_cards_own_example
@@ -166,6 +170,28 @@ def test_replay_brings_no_held_out_prompt_and_no_duplicate(recipes, llama, tmp_p
     replayed = mixed.train["group"][len(later.train) :]
     assert 0 < len(replayed) == len(set(replayed)) == mixed.replayed
     assert not set(replayed) & {*later.train["group"], *later.held_out["group"], *earlier.held_out["group"]}
+
+    # An evaluation file may ask what the training file asks, and those are the prompts that must not be forgotten.
+    asked_again = dataclasses.replace(earlier, held_out=earlier.train)
+    new = dataclasses.replace(later, held_out=later.train)
+    assert (
+        with_replay(new, [asked_again], 100).replayed == len(set(earlier.train["group"]) - set(new.train["group"])) > 0
+    )
+
+
+def test_a_stage_that_began_without_the_prompts_of_its_evaluation_file_keeps_its_length(recipes, tasks):
+    stages = [{"name": "a", **tasks["a"], "eval_file": tasks["a"]["train_file"]}, {"name": "b", **tasks["b"]}]
+    stages[1]["num_train_epochs"] = 1
+    new = recipes(**flags(recipes, stages, "new", replay=1))
+    with mock.patch.object(layered, "with_replay", lambda *given: with_replay(*given[:3], seen=False)):
+        old = recipes(**flags(recipes, stages, "old", replay=1))
+    assert tiny.outcome(new / "b")["steps"] > tiny.outcome(old / "b")["steps"]
+    record = tiny.read_json(old / "b" / RECORD)
+    del record["run"]["replays_seen"]
+    (old / "b" / RECORD).write_text(json.dumps(record))
+    before = tiny.outcome(old / "b")
+    recipes(**flags(recipes, [*stages, {"name": "c", **tasks["a"]}], "old", replay=1))
+    assert (tiny.outcome(old / "b"), tiny.outcome(old / "c")["steps"]) == (before, 4)
 
 
 def test_a_classifier_is_layered_with_its_head(recipes, tmp_path):

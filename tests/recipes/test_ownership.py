@@ -100,18 +100,19 @@ def test_a_refused_token_shows_before_the_first_step(recipes, api):
     assert not tiny.snapshot(recipes.root / "run")
 
 
-@pytest.mark.parametrize("commit", ["5117259", "17a87ca"])
-def test_runs_stages_and_merges_of_a_release_open_and_go_on(recipes, tmp_path, monkeypatch, commit):
-    """The archive holds what those commits wrote, with the model, the rows and the stages that they were given."""
-    with tarfile.open(Path(__file__).parents[1] / "fixtures/runs-format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+@pytest.mark.parametrize(("commit", "version"), [("5117259", 1), ("17a87ca", 1), ("67f74dc", 2)])
+def test_runs_stages_and_merges_of_a_release_open_and_go_on(recipes, tmp_path, monkeypatch, commit, version):
+    """The archives hold what those commits wrote, with the model, the rows and the stages that they were given."""
+    for path in Path(__file__).parents[1].glob("fixtures/runs-format-*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     for config in tmp_path.rglob("adapter_config.json"):  # The same length, since checkpoints note their sizes.
         times = config.stat()
         config.write_text(config.read_text().replace('"/tmp/runs/model"', '"model"'.ljust(len('"/tmp/runs/model"'))))
         os.utime(config, (times.st_atime, times.st_mtime))
     run = tmp_path / commit / "lora"
-    assert json.loads((run / records.RECORD).read_text())["format_version"] == 1
+    assert json.loads((run / records.RECORD).read_text())["format_version"] == version
     assert records.record_of(run.parent / "merge").history[0].startswith("Run lora trained")
 
     flags = {"model_name_or_path": "model", "train_file": "rows.jsonl", "lora_r": 2, "lora_target_modules": "q_proj"}
