@@ -118,7 +118,8 @@ def test_runs_stages_and_merges_of_a_release_open_and_go_on(recipes, tmp_path, m
     flags = {"model_name_or_path": "model", "train_file": "rows.jsonl", "lora_r": 2, "lora_target_modules": "q_proj"}
     before = tiny.snapshot(run)
     recipes(out=run, max_steps=2, **flags)
-    assert "--use_rslora was not set" in recipes.error(out=run, max_steps=4, use_rslora=True, **flags)
+    was = "not set" if version == 1 else "False"
+    assert f"--use_rslora was {was}" in recipes.error(out=run, max_steps=4, use_rslora=True, **flags)
     assert tiny.snapshot(run) == before
     (run / "README.md").write_text("mine")
     recipes(out=run, max_steps=4, **flags)
