@@ -132,6 +132,11 @@ def _learn_signed(control: Control, sums: Sums, options: Options) -> Rate:
     return rate.steer(rate.learn(found, found.opening, sums), sums.slope, control.classes, options)
 
 
+def after_held_out(control: Control, loss: float) -> Control:
+    patience = stop.HEAD_PATIENCE if rate.has_head(control.rate) else stop.PATIENCE
+    return replace(control, stop=stop.after_held_out(control.stop, control.steps, loss, patience))
+
+
 def guided(control: Control, factor: float) -> Control:
     """With the brake's factor set from held-out rows, which can tell memorising from learning better than it can."""
     return replace(control, guided=True, rate=replace(control.rate, brake=Brake(factor)))

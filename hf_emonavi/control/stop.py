@@ -13,6 +13,8 @@ MIN_STEPS = 64  # no plateau is called, and no rise, on less
 TRAINING_TOLERANCE = 0.02
 HELD_OUT_TOLERANCE = 0.003
 OVERFIT_TOLERANCE = 0.005
+PATIENCE = 1.5  # the run's length over that at its best
+HEAD_PATIENCE = 2.0  # a classifier's loss rests, or rises, before it finds a rare class
 PAPER_WINDOW = 32
 
 
@@ -25,7 +27,7 @@ class Stop:
     # The whole run as at most MAX_BLOCKS blocks of `length` steps: (sum of losses, sum of their squares).
     length: int = 4
     blocks: Sequence[Sequence[float]] = ()
-    # (step, loss) of evaluations that set a new low: the first, and a dozen that cover the last third of the run.
+    # (step, loss) of evaluations that set a new low: the first, and up to two dozen that cover the time of waiting.
     records: Sequence[Sequence[float]] = ()
     evaluated_at: int = -1
     rises: int = 0  # evaluations in a row that were clearly worse than the best
@@ -73,7 +75,7 @@ def _mean_and_error(blocks: Sequence[Sequence[float]], length: int) -> tuple[flo
     return mean, math.sqrt(max(mean_square - mean * mean, 0.0) / count)
 
 
-def after_held_out(stop: Stop, step: int, loss: float) -> Stop:
+def after_held_out(stop: Stop, step: int, loss: float, patience: float = PATIENCE) -> Stop:
     """Take in the held-out loss at `step`. From then on it alone decides, as it is far less noisy."""
     if stop.reason or step <= stop.evaluated_at or not math.isfinite(loss):
         return stop
@@ -82,7 +84,7 @@ def after_held_out(stop: Stop, step: int, loss: float) -> Stop:
         if len(records) > 2 and records[-1][0] < 1.04 * records[-2][0]:
             records.pop()
         records.append((step, loss))
-    while len(records) > 2 and records[2][0] <= step / 1.5:
+    while len(records) > 2 and records[2][0] <= step / patience:
         del records[1]
     best_step, best = records[-1]
     rises = stop.rises + 1 if loss > best * (1 + OVERFIT_TOLERANCE) else 0
@@ -90,16 +92,16 @@ def after_held_out(stop: Stop, step: int, loss: float) -> Stop:
 
     # The first steps can raise the loss before they lower it, so a rise counts early only after a fall.
     has_fallen = best < (1 - TRAINING_TOLERANCE) * records[0][1]
-    if rises >= 2 and step >= 1.5 * best_step and (has_fallen or step >= MIN_STEPS):
+    if rises >= 2 and step >= patience * best_step and (has_fallen or step >= MIN_STEPS):
         reason = (
             f"the held-out loss rose from its best, {best:.4g} at step {best_step:.0f}, to {loss:.4g} (overfitting)"
         )
         return replace(stop, reason=reason)
 
-    earlier = [record[1] for record in records if record[0] <= step / 1.5]
+    earlier = [record[1] for record in records if record[0] <= step / patience]
     started = has_fallen or _training_has_fallen(stop)
     if earlier and started and step >= MIN_STEPS and earlier[-1] - best < HELD_OUT_TOLERANCE * best:
-        reason = f"the held-out loss settled at {best:.4g}: it improved by under 0.3% in the last third of the run"
+        reason = f"the held-out loss settled at {best:.4g}: it improved by under 0.3% after step {step / patience:.0f}"
         return replace(stop, reason=reason)
     return stop
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hf_emonavi.control import controller, stop
+from hf_emonavi.control import controller
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import NAMES, PER_GROUP, build, checked
 from hf_emonavi.control.rate import HEAD
@@ -271,9 +271,7 @@ class EmoNavi(Averaging):
     def observe_held_out(self, loss: float | Tensor) -> None:
         """Give the stop signal the held-out loss of the averaged weights, the same on every process."""
         if self.options.stop_rule == "plateau" and not (self.control.signed or self.options.signed_loss):
-            self.control = replace(
-                self.control, stop=stop.after_held_out(self.control.stop, self.control.steps, float(loss))
-            )
+            self.control = controller.after_held_out(self.control, float(loss))
 
     @property
     def stop_reason(self) -> str | None:

@@ -27,10 +27,7 @@ TRAINING_KEYS = (
     "lr_scheduler_kwargs",
     "warmup_steps",
     "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
     "adam_epsilon",
-    "max_grad_norm",
     "label_smoothing_factor",
     "seed",
     "data_seed",
@@ -38,7 +35,7 @@ TRAINING_KEYS = (
     "dataloader_drop_last",
 )
 # For these, leaving the flag out means something else than giving its default.
-GIVEN_KEYS = ("learning_rate", "lr_scheduler_type")
+GIVEN_KEYS = ("learning_rate", "lr_scheduler_type", "adam_beta1", "adam_beta2", "max_grad_norm")
 
 
 def begun_revision(recipe: str, values: dict[str, Any]) -> dict[str, str]:
@@ -105,6 +102,7 @@ def _identity(job: Job, model: str) -> Identity:
         frozen_adapter=folder_digest(stage.under) if stage.under else None,
         replay=stage.replay,
         flags=json.loads(json.dumps(flags)),
+        notes_unset=True,
     )
 
 

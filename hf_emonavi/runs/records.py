@@ -32,16 +32,23 @@ class Identity:
     frozen_adapter: str | None = field(default=None, metadata={"phrase": "the frozen adapter"})
     replay: float | None = field(default=None, metadata={"phrase": "replay"})
     flags: dict[str, Any] = field(default_factory=dict)
+    notes_unset: bool = False  # Before format 3, those in `_FILLED_IN` stood for a flag that was left out too.
 
     def changes(self, now: "Identity") -> list[str]:
         """One phrase for each entry that differs. A flag that is newer than this record was off."""
         if self.recipe != now.recipe:
             return differences({"the recipe": self.recipe}, {"the recipe": now.recipe})
         newer = {flag: None for flag, value in now.flags.items() if value}
+        unset = {
+            flag: None
+            for flag, value in _FILLED_IN.items()
+            if not self.notes_unset and self.flags.get(flag) == value and now.flags.get(flag) is None
+        }
         before, after = ({phrase: getattr(one, name) for phrase, name in _PHRASES.items()} for one in (self, now))
-        return differences(before | newer | self.flags, after | now.flags)
+        return differences(before | newer | self.flags | unset, after | now.flags)
 
 
+_FILLED_IN = {"--adam_beta1": 0.9, "--adam_beta2": 0.999, "--max_grad_norm": 1.0}
 _PHRASES = {entry.metadata["phrase"]: entry.name for entry in dataclasses.fields(Identity) if entry.metadata}
 
 

@@ -22,6 +22,7 @@ from hf_emonavi.tasks.task import Answer, Example, Findings, Task
 logger = logging.getLogger(__name__)
 
 SPREADS = (0.02, 30.0)  # The standard deviations that a new head reaches in a usual run.
+LEAST_SPREAD = 0.01  # Below it, a new head's own noise makes the result worse than the labels' mean.
 
 
 class Regression(Classifier):
@@ -50,6 +51,12 @@ class Regression(Classifier):
     def start_head(self, model: Any, fresh: set[str], train: Dataset) -> None:
         """The outputs are in the data's own units, so that stock tools need no conversion. They start at its mean."""
         values = torch.tensor(train["target"][:])
+        if fresh and 0 < values.std(correction=0) < LEAST_SPREAD:
+            factor = 10 ** -round(math.log10(values.std()))
+            raise UserError(
+                f"The labels vary by only {values.std():.3g}, so a new head would end worse than their mean. "
+                f"Multiply them by {factor:,}, and divide the model's answers by the same."
+            )
         if len(values) > 1 and not SPREADS[0] <= values.std() <= SPREADS[1]:
             logger.warning(
                 "The labels vary by %.3g, which a head learns slowly. Scale them to vary by about 1.", values.std()

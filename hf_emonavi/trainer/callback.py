@@ -117,7 +117,8 @@ class EmoNaviCallback(TrainerCallback):
 
     def _adopt_settings(self, resumed: bool) -> None:
         asked, optimizer = self.settings.options, self.optimizer
-        optimizer.options = replace(optimizer.options, max_grad_norm=asked.max_grad_norm, signed_loss=asked.signed_loss)
+        clip = (optimizer.options if resumed and asked.max_grad_norm == "auto" else asked).max_grad_norm
+        optimizer.options = replace(optimizer.options, max_grad_norm=clip, signed_loss=asked.signed_loss)
         kept = [f"{name}={value}" for name, value in asdict(optimizer.options).items() if value != getattr(asked, name)]
         if resumed and kept and self.trainer.is_world_process_zero():
             logger.warning("EmoNAVI keeps the checkpoint's %s, in place of what was given now.", ", ".join(kept))

@@ -79,6 +79,11 @@ def resolve(args: TrainingArguments, own: Options | None = None) -> Settings:
     that the user built: of those, the arguments decide only the clipping.
     """
     given = parse_optim_args(args.optim_args)
+    if not (isinstance(args.max_grad_norm, int | float) and args.max_grad_norm >= 0):
+        raise ValueError(
+            f"max_grad_norm must be a number, 0 or more, not {args.max_grad_norm!r}. Give 0 for no clipping, "
+            "or leave it out for EmoNAVI's own."
+        )
     auto_stop, keep_schedule = (checked(name, given.pop(name, False)) for name in TRAINER_SWITCHES)
     typed = given.keys() - {"max_grad_norm", "signed_loss"}
     member = own.member if own else member_of(args.optim) or "navi"

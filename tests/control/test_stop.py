@@ -1,15 +1,18 @@
 """The stop signal on curves whose truth is known."""
 
+import itertools
 import json
 import math
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_emonavi.control import controller
 from hf_emonavi.control import stop as rule
+from hf_emonavi.control.rate import GroupRate, Rate
 
 scales = st.integers(-12, 12).map(lambda exponent: 10.0**exponent)
 seeds = st.integers(0, 1000)
@@ -102,3 +105,14 @@ def test_the_state_stays_small():
     for step in range(1, 20000):
         stop = rule.after_held_out(rule.after_loss(stop, 1 / step), step, 1 / step)
     assert len(json.dumps(asdict(stop))) < 5000
+
+
+@pytest.mark.parametrize(("groups", "stopped_at"), [(["body"], 96), (["body", "head"], 256)])
+def test_a_classifier_waits_longer_for_a_loss_that_rests_before_it_falls_again(groups, stopped_at):
+    control = controller.Control(rate=Rate(dict.fromkeys(groups, GroupRate())))
+    losses = iter([1.6, 0.67, 0.32, 0.33, *[0.25] * 9])
+    for step in itertools.count(0, 32):
+        control = controller.after_held_out(replace(control, steps=step), next(losses))
+        if control.stop.reason:
+            break
+    assert step == stopped_at

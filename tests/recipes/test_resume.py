@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 from filelock import FileLock
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import DefaultFlowCallback, GPTNeoXConfig, GPTNeoXForCausalLM
 
 from benchmarks import kills
-from hf_emonavi.runs import checkpoints
+from hf_emonavi.runs import checkpoints, records
 from tests.recipes import forks, tiny
 
 
@@ -259,3 +260,14 @@ def test_a_full_disk_gets_one_message_and_costs_no_checkpoint(recipes, size):
     assert "Traceback" not in log
     assert [path.name for path in (recipes.root / "run").glob("checkpoint-*")] == ["checkpoint-2"]
     assert tiny.outcome(recipes(**flags)) == tiny.outcome(recipes(out="straight", **flags))
+
+
+@pytest.mark.parametrize(("flag", "default"), [("max_grad_norm", 1.0), ("adam_beta1", 0.9), ("adam_beta2", 0.999)])
+def test_a_flag_at_trainers_default_is_not_the_same_run_as_one_without_it(recipes, flag, default):
+    run = recipes(max_steps=1)
+    assert f"--{flag} was not set and is now {default}" in recipes.error(max_steps=2, **{flag: default})
+    identity = records.record_of(run).identity
+    given, other = (replace(identity, flags=identity.flags | {f"--{flag}": value}) for value in (default, 0.5))
+    assert given.changes(identity)
+    earlier = replace(given, notes_unset=False)  # which could have been either
+    assert [bool(earlier.changes(now)) for now in (identity, given, other)] == [False, False, True]

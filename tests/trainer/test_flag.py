@@ -243,3 +243,17 @@ def test_the_docs_list_every_wrapped_method():
     )
     listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(.+?)`", row.split("|")[2])]
     assert sorted(listed) == sorted([*PATCHES, "TrainingArguments.__post_init__"])
+
+
+@pytest.mark.parametrize("limit", ["auto", None, -1.0])
+def test_an_argument_that_trainer_cannot_clip_to_is_refused(tmp_path, limit):
+    with pytest.raises(ValueError, match="Give 0 for no clipping, or leave it out"):
+        resolve(tiny.arguments(tmp_path, max_grad_norm=limit))
+
+
+@pytest.mark.parametrize(("then", "expected"), [({}, 0.5), ({"max_grad_norm": 1.0}, 1.0)])
+def test_a_resumed_run_keeps_its_clipping_unless_another_is_given(tmp_path, then, expected):
+    tiny.trained(tmp_path, max_steps=2, save_strategy="steps", save_steps=2, max_grad_norm=0.5)
+    made = tiny.trainer(tmp_path, max_steps=3, **then)
+    made.train(resume_from_checkpoint=True)
+    assert find_optimizer(made).options.max_grad_norm == expected
