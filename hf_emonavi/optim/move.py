@@ -71,7 +71,7 @@ class Move:
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
             average_weight=controller.average_weight(control),
-            push=controller.push(control) * min(group["lr"], 1) if bare and wide else 0.0,
+            push=controller.push(control) if bare and wide and base else 0.0,
             slope_weight=rate.slope_weight(control.rate) if bare else 1.0,
             step=control.steps,
             buffers=tuple(key for key in used if used[key]),

@@ -83,6 +83,7 @@ def test_deepspeeds_loss_scale_is_undone(tmp_path, alone, engine):
 
 def classify(folder):
     given = {"use_cpu": False, "per_device_train_batch_size": 8 // launch.world_size()}
+    given["average_tokens_across_devices"] = False  # with which Trainer multiplies this loss by the number of processes
     made = tiny.trained(folder, net=tiny.classifier(), data=tiny.labelled(tiny.rows()), **given)
     return (
         launch.engine_of(made)[0],

@@ -38,7 +38,8 @@ def test_under_peft_it_is_the_trained_copy():
 
 
 @pytest.mark.parametrize(
-    ("given", "own_rate"), [({}, True), ({"optim_args": "head_rate=False"}, False), ({"learning_rate": 0.01}, False)]
+    ("given", "own_rate"),
+    [({}, True), ({"optim_args": "head_rate=False, average=False"}, False), ({"learning_rate": 0.01}, False)],
 )
 def test_the_head_moves_by_the_rate_that_is_logged_for_it(tmp_path, given, own_rate):
     net, seen = tiny.classifier().double(), []
