@@ -12,6 +12,7 @@ from hf_emonavi.control import controller, rate, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS, Plan, Situation
 from hf_emonavi.control.options import Options
+from hf_emonavi.optim import rounding
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.groups import Group, rate_group
 
@@ -59,7 +60,7 @@ class Move:
         counter = plan.prefix + "step" if adam or block.part.rank_axes else "factor_step" if plan.factor else None
         base = base_rate(group, control, options, block.part.scale)
         bare = adam and plan.betas[0] == 0 and group["automatic"] and options.average  # with no momentum of its own
-        wide = block.weights[0].itemsize > 2  # momentum would multiply the rounding errors of 16-bit weights too
+        narrow = rounding.is_narrow(block.weights[0])  # momentum would multiply their rounding errors too
         first_rate = options.lr if plan.decoupled and options.decoupled_weight_decay and options.lr else 1.0
         return cls(
             plan=plan,
@@ -71,7 +72,7 @@ class Move:
             threshold=(options.filter_threshold * (1 + emotion)) ** 3,
             divisor=divisor,
             average_weight=controller.average_weight(control),
-            push=controller.push(control) if bare and wide and base else 0.0,
+            push=controller.push(control) if bare and base and not narrow else 0.0,
             slope_weight=rate.slope_weight(control.rate) if bare else 1.0,
             step=control.steps,
             buffers=tuple(key for key in used if used[key]),

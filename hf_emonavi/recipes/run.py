@@ -45,8 +45,9 @@ def execute(job: Job, request: StopRequest) -> bool:
         record = on_first(lambda: identity.new_record(job))
         past = on_first(lambda: folder.survey(record.identity, named, overwrite))
         if earlier := past.latest():
-            kept = {name: getattr(earlier, name) for name in ("batch", "teaches_eos", "replays_seen")}
-            record = dataclasses.replace(record, **kept)
+            record = dataclasses.replace(
+                record, batch=earlier.batch, teaches_eos=earlier.teaches_eos, replays_seen=earlier.replays_seen
+            )
             identity.keep_batch(args, record.batch)
         if past.record and past.record.result_is_best:  # Training for longer must not replace it with a worse one.
             given = {"load_best_model_at_end": True} | given
