@@ -70,10 +70,10 @@ class Block:
             table += map(Tensor.data_ptr, column) if column else [0] * len(sizes)
         return table
 
-    def kernel_columns(self, prefix: str) -> list[list[Tensor]]:
+    def kernel_columns(self, moments: Sequence[str]) -> list[list[Tensor]]:
         """For a kernel's update: the weights, both moments and the average. A given direction is a first moment."""
-        moments = (self.column(prefix + key) for key in ("exp_avg", "exp_avg_sq"))
-        return [self.weights, *((self.directions, []) if self.directions else moments), self.column("average")]
+        first, second = (self.directions, []) if self.directions else map(self.column, moments[:2])
+        return [self.weights, first, second, self.column("average")]
 
 
 def gather(part: Part, states: dict[Tensor, State], options: Options) -> list[Block]:

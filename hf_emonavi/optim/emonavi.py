@@ -22,7 +22,7 @@ from hf_emonavi.optim.averaging import Averaging
 from hf_emonavi.optim.backends import gpu
 from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.groups import Part
-from hf_emonavi.optim.move import plan_for
+from hf_emonavi.optim.move import direction_of
 from hf_emonavi.optim.sharding.dtensor import local
 from hf_emonavi.optim.sharding.engine import Engine, world_size
 from hf_emonavi.optim.step import Step
@@ -258,7 +258,9 @@ class EmoNavi(Averaging):
         """The names of the paths that will update these parameters, if gradients have their parameters' dtypes."""
         part, weights = Part(self.defaults, []), map(local, self.engine.pieces or self._params())
         found = (Block(part, w.is_contiguous(), w.ndim > 1, weights=[w], grads=[w]) for w in weights)
-        return sorted({backends.choose(block, self.options, plan_for(block, 0, self.options)).PATH for block in found})
+        return sorted(
+            {backends.choose(block, self.options, direction_of(block, 0, self.options)).PATH for block in found}
+        )
 
     def uses_matrix_direction(self) -> bool:
         return any(part.rank_axes for part in self._parts())

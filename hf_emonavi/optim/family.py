@@ -1,4 +1,4 @@
-"""The other eight members as classes. `hf_emonavi.control.members` has their rules."""
+"""The other eight members as classes. `directions.of_member` has their rules."""
 
 from hf_emonavi.optim.emonavi import EmoNavi
 

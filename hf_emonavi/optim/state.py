@@ -10,31 +10,49 @@ from torch.distributed.tensor import DTensor
 
 from hf_emonavi.control.members import MEMBERS, refusal_of_shards
 from hf_emonavi.control.options import Options
-from hf_emonavi.optim.groups import Group
+from hf_emonavi.optim import directions
+from hf_emonavi.optim.directions import Matrix
+from hf_emonavi.optim.groups import Group, wants_matrix_direction
 from hf_emonavi.optim.sharding.dtensor import local, whole
 
 State = dict[str, Any]
 
 COPIES = ("average", "shadow")  # of the weights
 MOMENTA = ("exp_avg", "fact_exp_avg", "momentum")
-OF_FACTORS = ("exp_avg", "column_sq")  # the matrix direction's buffers, which every process keeps whole
+SUMMARIES = ("row", "column", "column_sq")  # with one number for each row or column
 SWAP_SIZE = 2**22  # elements
 
 
 def buffers(group: Group, is_factor: bool, options: Options) -> list[str]:
     """Those that a tensor has from the start. If it can be sharded it never gets others, as its checkpoints require."""
-    keys = OF_FACTORS if is_factor else MEMBERS[options.member].elementwise
-    wanted = {key: is_factor or key != "exp_avg" or group["betas"][0] > 0 for key in keys}
-    wanted |= {"average": options.average, "shadow": options.use_shadow}
-    wanted["max_exp_avg_sq"] = options.amsgrad and "exp_avg_sq" in keys
-    return [key for key in wanted if wanted[key]]
+    keys: tuple[str, ...] = Matrix.buffers if is_factor else ()
+    if MEMBERS[options.member].elementwise and not is_factor:
+        keys = directions.of_member(options, group["betas"], group["eps"], 0.0, matrix=False).buffers
+    return [*keys, *_copies(options)]
+
+
+def _copies(options: Options) -> list[str]:
+    return [key for key, kept in zip(COPIES, (options.average, options.use_shadow), strict=True) if kept]
+
+
+def state_bytes(options: Options, lora: bool, element: int) -> float:
+    """The most bytes of state for each trained weight of `element` bytes, without its gradient.
+
+    The weights are taken to be matrices, or with `lora` an adapter's factors. Buffers with one number for each row or
+    column are left out: they add 4 bytes over the length of a matrix's side, or over the adapter's rank.
+    """
+    keys = set(Matrix.buffers)
+    if not (lora and wants_matrix_direction({"automatic": options.lr is None}, options)):
+        taken = (directions.of_member(options, options.betas, options.eps, tenth / 10, True) for tenth in range(11))
+        keys = {key for direction in taken for key in direction.buffers}  # at any |σ|
+    return float(element * (len(keys.difference(SUMMARIES)) + len(_copies(options))))
 
 
 def _form(param: Tensor, key: str, rank_axis: int | None) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype of a buffer."""
-    reduced = {"row": range(1, param.ndim), "column": [0], "column_sq": [rank_axis]}
-    if key in reduced:
-        shape = tuple(1 if axis in reduced[key] else length for axis, length in enumerate(param.shape))
+    if key in SUMMARIES:
+        reduced = {"row": range(1, param.ndim), "column": [0], "column_sq": [rank_axis]}[key]
+        shape = tuple(1 if axis in reduced else length for axis, length in enumerate(param.shape))
         return shape, torch.promote_types(param.dtype, torch.float32)
     # Otherwise the parameter's, but the square of a gradient is out of float16's range.
     return tuple(param.shape), torch.bfloat16 if param.dtype == torch.float16 and key not in COPIES else param.dtype
@@ -76,7 +94,7 @@ def prepare(param: Tensor, state: State, group: Group, rank_axis: int | None, op
                     f"for a parameter of shape {tuple(param.shape)}."
                 )
             state[key] = (
-                (whole(value) if is_factor and key in OF_FACTORS else value).to(param.device, dtype).contiguous()
+                (whole(value) if is_factor and key in Matrix.buffers else value).to(param.device, dtype).contiguous()
             )
     state.setdefault("step", 0)
     for key in buffers(group, is_factor, options):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hf_emonavi.control import controller, scalar
-from hf_emonavi.control.controller import Control
+from hf_emonavi.control.controller import EXCITED, Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.control.rate import Sums
 from hf_emonavi.optim import backends, directions, rounding
@@ -29,6 +29,7 @@ from hf_emonavi.optim.sharding.dtensor import local
 from hf_emonavi.optim.state import State, create
 
 LOSS, SQUARES, FIRST_L1, SLOPE = 0, 1, 2, -1  # places in a step's totals
+SHADOW_RATE = 0.05  # the paper's
 CLIP_EPS = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 
 
@@ -129,25 +130,26 @@ class Step:
             moved = directions.toward(rounding.wide(mean), rounding.wide(local(param)), weight)
             rounding.write(mean, moved, self.control.steps, "average")
         for block in blocks:
-            if self.options.use_shadow:
+            if self.options.use_shadow and abs(self.control.sigma) > EXCITED:
                 _pull_to_shadow(block, self.control)
             divisor = self._divisor
             divisor = divisor.to(block.weights[0].device) if isinstance(divisor, Tensor) else divisor
             move = Move.of(block, self.control, divisor, self.options)
             self._count(block, move)
             for batch in factors.with_directions(block, move) if block.part.rank_axes else [block]:
-                slope = backends.choose(batch, self.options, move.plan).update(batch, move)
+                slope = backends.choose(batch, self.options, move.direction).update(batch, move)
                 slope = directions.times(slope.to(self.totals.device), move.slope_weight)
                 self.totals[SLOPE].add_(slope, alpha=block.shards)
 
     def _count(self, block: Block, move: Move) -> None:
-        for key in [key for key in move.buffers if key not in block.states[0]]:  # a member takes a new direction
+        direction = move.direction
+        for key in [key for key in direction.buffers if key not in block.states[0]]:  # a member takes a new direction
             for param, state in zip(block.params, block.states, strict=True):
                 state[key] = create(param, key)
-        if move.counter:
+        if direction.counter:
             for state in block.states:
-                state[move.counter] = move.count
-            self._counted.append((block.states, move.counter))
+                state[direction.counter] = move.count
+            self._counted.append((block.states, direction.counter))
 
     def close(self) -> None:
         """After the last `apply`. From here on the step keeps no gradient alive."""
@@ -170,9 +172,12 @@ class Step:
 
 
 def _pull_to_shadow(block: Block, control: Control) -> None:
+    """Before the step of an excited run, the weights are pulled towards their shadow, which follows them slowly."""
     for weight, shadow, state in zip(block.weights, block.column("shadow"), block.states, strict=True):
-        new = directions.shadow(rounding.wide(weight), {**state, "shadow": rounding.wide(shadow)}, control)
-        for key, target in {"shadow": shadow, "weight": weight}.items():
-            if key in new:
-                rounding.write(target, new.pop(key), -control.steps, key)  # with other dithers than the step's
-        state.update(new)
+        followed = rounding.wide(weight)
+        if state["shadow_generation"] == control.shadow.generation:
+            pulled = directions.toward(followed, rounding.wide(shadow), abs(control.sigma))
+            followed = directions.toward(rounding.wide(shadow), pulled, SHADOW_RATE)
+            rounding.write(weight, pulled, -control.steps, "weight")  # with other dithers than the step's
+        rounding.write(shadow, followed, -control.steps, "shadow")
+        state["shadow_generation"] = control.shadow.generation

@@ -8,7 +8,7 @@ import torch
 
 import hf_emonavi
 from hf_emonavi.control.members import MEMBERS
-from hf_emonavi.optim import CLASSES
+from hf_emonavi.optim import CLASSES, state_bytes
 from hf_emonavi.optim.backends import native
 from tests.devices import batches_of, on_each_device
 from tests.optim import loop
@@ -129,6 +129,23 @@ def test_bytes_of_state_per_parameter(member, size):
     optimizer.step(lambda: 1.0)
     held = sum(value.nbytes for value in optimizer.state[weight].values() if torch.is_tensor(value))
     assert held / weight.numel() == pytest.approx(size, abs=0.05)
+
+
+@each_member
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {}), (torch.bfloat16, {"lr": 0.01}), (torch.float16, {"use_shadow": True, "average": False})],
+)
+def test_state_bytes_is_what_a_run_through_every_band_of_sigma_holds(cls, lora, dtype, options):
+    weight = torch.ones(128, 128, dtype=dtype, requires_grad=True)
+    optimizer = cls([("lora_A" if lora else "dense", weight)], alpha=5, **options)
+    for loss in SWINGS:
+        weight.grad = torch.ones_like(weight)
+        optimizer.observe(loss)
+        optimizer.step()
+    held = sum(value.nbytes for value in optimizer.state[weight].values() if torch.is_tensor(value))
+    assert state_bytes(optimizer.options, lora, dtype.itemsize) == pytest.approx(held / weight.numel(), abs=0.07)
 
 
 def test_decoupled_decay_does_not_depend_on_the_first_rate():

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from hf_emonavi.control.members import Plan
 from hf_emonavi.control.options import Options
 from hf_emonavi.optim.backends import batched, gpu, native, reference
 from hf_emonavi.optim.blocks import Block
+from hf_emonavi.optim.directions import Direction
 from hf_emonavi.optim.move import Move
 
 
@@ -30,9 +30,9 @@ _ALL: tuple[Backend, ...] = (gpu, native, batched, reference)
 _FROM = {"auto": _ALL} | {backend.PATH: _ALL[index:] for index, backend in enumerate(_ALL)}
 
 
-def choose(block: Block, options: Options, plan: Plan | None = None) -> Backend:
-    """To update the block by this plan, or with none to measure it. The kernels have Adam's step or a given one."""
-    plain = plan is None or (plan.direction in ("adam", "matrix") and plan.filter != "square" and not options.amsgrad)
+def choose(block: Block, options: Options, direction: Direction | None = None) -> Backend:
+    """To update the block in this direction, or with none to measure it."""
+    plain = direction is None or direction.in_kernels
     return next(
         found for found in _FROM[options.path] if (plain or found not in (gpu, native)) and found.accepts(block)
     )

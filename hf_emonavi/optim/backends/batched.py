@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from hf_emonavi.optim import directions, rounding
+from hf_emonavi.optim import rounding
 from hf_emonavi.optim.backends.reference import rows_and_columns, total
 from hf_emonavi.optim.blocks import Block
-from hf_emonavi.optim.directions import Stacks
-from hf_emonavi.optim.move import Move
+from hf_emonavi.optim.directions import Adam, Factored, SoftSign, Stacks
+from hf_emonavi.optim.move import Move, slope
 
 PATH = "fused"
 CPU_BATCH, DEVICE_BATCH = 2**18, 2**23  # elements
@@ -93,35 +93,37 @@ def measure(block: Block) -> Tensor:
 
 def update(block: Block, move: Move) -> Tensor:
     room, columns = _Room(block), block.columns(move.buffers)
-    plain = move.plan.direction == "adam" and not (move.plan.filter or move.options.amsgrad)
+    plain = isinstance(move.direction, Adam) and move.direction.in_kernels and not move.direction.least
     way = _adam if plain and room.device.type in HAS_FUSED_ADAM else _by_formulas
     return total(list(way(columns, room, rounding.Dither(move.step, room.device), move)))
 
 
 def _by_formulas(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) -> Iterator[Tensor]:
+    row_key = "row" if isinstance(move.direction, Factored) else "grad"
+
     def stacks(piece: Columns) -> Stacks:
-        count, rows = len(piece["grad"]), piece["row" if move.plan.factor else "grad"][0].numel()
+        count, rows = len(piece["grad"]), piece[row_key][0].numel()
         flat = {key: room.flat(key, tensors) for key, tensors in piece.items()}
         heights = {key: 1 if key == "column" else rows for key in flat}
         return {key: x.view(count, heights[key], len(x) // count // max(heights[key], 1)) for key, x in flat.items()}
 
-    needs_totals = move.plan.factor or move.plan.direction == "soft"
+    needs_totals = isinstance(move.direction, Factored | SoftSign)
     for pieces in _batches(columns, lambda shape: rows_and_columns(shape, move)[1]):
-        rows = sum(piece["row" if move.plan.factor else "grad"][0].numel() for _, piece in pieces)
+        rows = sum(piece[row_key][0].numel() for _, piece in pieces)
         whole: Stacks = {}
         for _, piece in pieces if needs_totals and len(pieces) > 1 else ():
-            whole = {key: x + whole.get(key, 0) for key, x in directions.totals(stacks(piece), rows, move).items()}
+            whole = {key: x + whole.get(key, 0) for key, x in move.totals(stacks(piece), rows).items()}
         for start, piece in pieces:
             held = stacks(piece)
-            yield directions.slope(held)
-            for key, value in directions.update(held, whole or directions.totals(held, rows, move), move).items():
+            yield slope(held)
+            for key, value in move.update(held, whole).items():
                 if key != "column" or start == pieces[-1][0]:  # which every piece reads
                     dither.write(piece[key], value, key, start)
 
 
 def _adam(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) -> Iterator[Tensor]:
-    (lr, eps), (beta1, beta2) = move.folded(), move.plan.betas
-    first, second = (move.plan.prefix + key for key in ("exp_avg", "exp_avg_sq"))
+    (lr, eps), (beta1, beta2) = move.folded(), move.direction.betas
+    first, second = move.buffers[:2]
     in_place = columns["weight"][0].dtype == room.dtype and move.taken is None
     taken, vetoed = (1.0, None) if move.taken is None else (move.taken.to(room.dtype), (~move.taken).float())
     unscale = 1 / move.divisor
@@ -130,7 +132,7 @@ def _adam(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) ->
     for start, piece in (piece for pieces in _batches(columns) for piece in pieces):
         read = ("grad", "weight", "average") if "average" in piece else ("grad",)
         flat = {key: room.flat(key, piece[key]) for key in (read if in_place else piece)}
-        yield directions.slope(flat)
+        yield slope(flat)
         g = flat.pop("grad")
         if move.taken is not None or unscale != 1:
             g.mul_(unscale)

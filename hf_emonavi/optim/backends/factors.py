@@ -16,7 +16,6 @@ from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.matrix import Kind
 from hf_emonavi.optim.move import Move
 from hf_emonavi.optim.sharding import dtensor
-from hf_emonavi.optim.state import OF_FACTORS
 
 CPU_BATCH, DEVICE_BATCH = 2**21, 3 * 2**24  # elements; the temporaries are three times that
 
@@ -61,7 +60,7 @@ def _store(targets: list[Tensor], flat: Tensor, counts: dict[Kind, int], key: st
         dither, rest = rounding.Dither(move.step, flat.device), iter(targets)
         for stack in matrix.as_stacks(flat, counts):
             dither.write(list(itertools.islice(rest, len(stack))), stack, key)
-    elif move.options.path == "reference":  # a foreach copy would lose a tangent
+    elif move.direction.options.path == "reference":  # a foreach copy would lose a tangent
         for target, values in zip(targets, _unflatten_dense_tensors(flat, targets), strict=True):
             target.copy_(values)
     else:
@@ -70,11 +69,11 @@ def _store(targets: list[Tensor], flat: Tensor, counts: dict[Kind, int], key: st
 
 def _directions(batch: Block, counts: dict[Kind, int], move: Move) -> list[Tensor]:
     """Under FSDP2 every process works out the whole of each, and takes its share."""
-    kept = {key: batch.column(key) for key in OF_FACTORS}
+    kept = {key: batch.column(key) for key in move.direction.buffers}
     g, momentum, column_sq = _whole_gradients(batch, counts).div_(move.divisor), *map(_joined, kept.values())
     g, taken = (g, 1.0) if move.taken is None else (g.nan_to_num_(0.0), move.taken.to(g.dtype))
     with torch.autocast(g.device.type, enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext():
-        stacks = matrix.direction(g, momentum, column_sq, counts, move.eps, taken)
+        stacks = matrix.direction(g, momentum, column_sq, counts, move.direction.eps, taken)
     for (key, targets), flat in zip(kept.items(), (momentum, column_sq), strict=True):
         _store(targets, flat, counts, key, move)
     shares = (dtensor.own_share(stack, batch.params[0]).to(batch.weights[0].dtype) for stack in stacks)

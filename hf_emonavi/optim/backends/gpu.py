@@ -81,7 +81,7 @@ def update(block: Block, move: Move) -> Tensor:
     if not isinstance(divisor, Tensor):
         divisor = block.weights[0].new_full((), divisor, dtype=torch.float64)
     scalars = (divisor, *move.for_kernels(), *rounding.phases(move.step))
-    slope = _launch("update", block, block.kernel_columns(move.plan.prefix), 1, *scalars)
+    slope = _launch("update", block, block.kernel_columns(move.buffers), 1, *scalars)
     torch.autograd.graph.increment_version(block.weights)
     return slope[0]
 
@@ -133,8 +133,8 @@ def _check(device: torch.device) -> None:
     layouts = (("exp_avg", "exp_avg_sq", "average"), ("exp_avg_sq",))
     for dtype, keys in itertools.product((torch.float32, torch.bfloat16), layouts):
         ours, expected = _sample(dtype, keys, device), _sample(dtype, keys, "cpu")
-        move = Move.of(ours, Control(steps=3), 2.0, Options("sens"))
-        move = replace(move, average_weight=0.25, push=0.125 * ("average" in keys), threshold=1 / 16)
+        move = Move.of(ours, Control(steps=3), 2.0, Options("sens", filter_threshold=0.4))
+        move = replace(move, average_weight=0.25, push=0.125 * ("average" in keys))
         update(ours, replace(move, divisor=torch.full((), math.inf, dtype=torch.float64, device=device)))  # a veto
         sums = [measure(ours), update(ours, move)], [reference.measure(expected), reference.update(expected, move)]
         torch.testing.assert_close(*sums, rtol=1e-4, atol=1e-3, check_device=False)

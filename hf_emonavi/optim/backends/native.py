@@ -36,6 +36,6 @@ def measure(block: Block) -> Tensor:
 def update(block: Block, move: Move) -> Tensor:
     scalars = struct.pack("11f", 1 / move.divisor, *move.for_kernels())
     phases = struct.pack("4i", *rounding.phases(move.step))
-    arguments = _arguments(block, block.table(*block.kernel_columns(move.plan.prefix)))
+    arguments = _arguments(block, block.table(*block.kernel_columns(move.buffers)))
     torch.autograd.graph.increment_version(block.weights)  # before the kernel drives their records out of the cache
     return torch.tensor(_native.update(*arguments, scalars, phases), dtype=torch.float64, device="cpu")

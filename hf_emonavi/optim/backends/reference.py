@@ -7,9 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from hf_emonavi.optim import directions, rounding
+from hf_emonavi.optim import rounding
 from hf_emonavi.optim.blocks import Block
-from hf_emonavi.optim.move import Move
+from hf_emonavi.optim.directions import Factored
+from hf_emonavi.optim.move import Move, slope
 
 PATH = "reference"
 
@@ -28,7 +29,7 @@ def measure(block: Block) -> Tensor:
 
 def rows_and_columns(shape: torch.Size, move: Move) -> tuple[int, int]:
     """Only the factored direction tells rows from columns."""
-    return (shape[0], math.prod(shape[1:])) if move.plan.factor else (shape.numel(), 1)
+    return (shape[0], math.prod(shape[1:])) if isinstance(move.direction, Factored) else (shape.numel(), 1)
 
 
 def update(block: Block, move: Move) -> Tensor:
@@ -36,8 +37,7 @@ def update(block: Block, move: Move) -> Tensor:
     for row, weight in enumerate(block.weights):
         dtype = rounding.wide_type(weight.dtype)
         held = {key: c[row].to(dtype).reshape(1, *rows_and_columns(c[row].shape, move)) for key, c in columns.items()}
-        slopes.append(directions.slope(held))
-        whole = directions.totals(held, held["weight"].shape[1], move)
-        for key, value in directions.update(held, whole, move).items():
+        slopes.append(slope(held))
+        for key, value in move.update(held).items():
             rounding.write(columns[key][row], value.reshape(columns[key][row].shape), move.step, key)
     return total(slopes)
