@@ -16,7 +16,7 @@ from pathlib import Path
 
 from hf_emonavi.runs import checkpoints
 from tests import launch
-from tests.recipes import forks, tiny
+from tests.support import forks, tiny
 
 COMMANDS = {
     "lora": ["lora", "--max_steps", "12", "--lora_dropout", "0.1"],
@@ -84,7 +84,7 @@ def main() -> None:
         "transformers.models.llama.modeling_llama",
         "matplotlib.backends.backend_svg",
     ]
-    multiprocessing.set_forkserver_preload(["tests.recipes.forks", "matplotlib.figure", *slow])
+    multiprocessing.set_forkserver_preload(["tests.support.forks", "matplotlib.figure", *slow])
     with tempfile.TemporaryDirectory() as root:
         right, moments = survive_kills(Path(root), args.kills, args.seed, COMMANDS)
     for moment, count in moments.most_common():

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 # Set before any library reads them, and inherited by every process that a test starts.
@@ -14,3 +15,6 @@ from hypothesis import Phase, settings
 PHASES = [Phase.explicit, Phase.generate]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40, phases=PHASES)
 settings.load_profile("seeded")
+
+# The GPU tests of the optimizer also run where `datasets`, and so the recipes, cannot be installed.
+pytest_plugins = ["tests.support.fixtures"] if importlib.util.find_spec("datasets") else []

@@ -19,8 +19,7 @@ from hf_emonavi import cli
 from hf_emonavi.recipes import options, schedule
 from hf_emonavi.runs import report
 from tests import tiny
-from tests.data.conftest import private_datasets_cache  # noqa: F401
-from tests.recipes import tiny as parts
+from tests.support import tiny as parts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

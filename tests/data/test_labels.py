@@ -14,7 +14,7 @@ from hf_emonavi.data.split import held_out_size, hold_out
 from hf_emonavi.data.template import ensure_template
 from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize
 from hf_emonavi.errors import UserError
-from tests.recipes import tiny
+from tests.support import tiny
 
 EACH = "{% for m in messages %}"
 REASONING = (

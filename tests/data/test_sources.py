@@ -15,7 +15,7 @@ from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.tokens import column
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.options import parse
-from tests.recipes import tiny
+from tests.support import tiny
 
 
 def write(folder, files):

@@ -11,7 +11,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 100, "eval_strategy": "steps",
 
 
 @pytest.mark.parametrize("engine", ["single", *launch.ENGINES])
-# At the end of an epoch, and within one. tests/recipes/test_engines.py resumes LoRA on each engine.
+# At the end of an epoch, and within one. tests/engines/test_engines.py resumes LoRA on each engine.
 @pytest.mark.parametrize(("bf16", "first"), [(False, 8), (True, 5)], ids=["fp32", "bf16"])
 def test_a_finished_run_extends_to_the_longer_one_bit_for_bit(tmp_path, engine, bf16, first):
     given = {"dropout": 0.1, **SAVING, **({"dtype": torch.bfloat16, "bf16": True} if bf16 else {})}

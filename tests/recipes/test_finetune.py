@@ -12,8 +12,8 @@ import hf_emonavi
 from hf_emonavi import console
 from hf_emonavi.cli import train
 from hf_emonavi.recipes import options, progress
-from tests.recipes import tiny
-from tests.recipes.test_classification import run_the_cards_example
+from tests.support import tiny
+from tests.support.runs import run_the_cards_example
 
 FLAGS = {"max_steps": 2, "use_cpu": True, "eval_answers": 0, "lora_target_modules": ("q_proj", "v_proj")}
 

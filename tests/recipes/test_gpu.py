@@ -10,8 +10,8 @@ from transformers import DefaultFlowCallback
 
 from hf_emonavi.optim.backends import gpu
 from tests.devices import SIMULATED, on_gpu
-from tests.recipes import tiny
-from tests.recipes.test_training import history
+from tests.support import tiny
+from tests.support.runs import history
 
 
 @on_gpu

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 
 from hf_emonavi.data.corpus import with_replay
@@ -17,10 +16,9 @@ from hf_emonavi.recipes import layered, moments
 from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.runs.records import RECORD
 from tests import launch
-from tests.recipes import forks, stock, tiny
-from tests.recipes.test_classification import scores_by_the_cards_own_example
-from tests.recipes.test_resume import kill_before
-from tests.recipes.test_training import ROOT, history
+from tests.support import forks, stock, tiny
+from tests.support.forks import kill_before
+from tests.support.runs import ROOT, history, scores_by_the_cards_own_example, stage_flags
 
 
 @pytest.fixture
@@ -33,12 +31,6 @@ def tasks(tmp_path):
         train = tiny.write_rows(tmp_path / f"{name}.jsonl", [row for row in rows if row not in rows[::5]])
         files[name] = {"train_file": str(train), "eval_file": str(held_out)}
     return files
-
-
-def flags(recipes, stages, out="run", **shared):
-    config = recipes.root / f"{out}.yaml"
-    config.write_text(yaml.safe_dump({"max_steps": 4, "lora_r": 4, **shared, "stages": stages}))
-    return {"recipe": "layered", "out": out, "config": config, "train_file": None}
 
 
 def every_kind(tasks):
@@ -63,7 +55,7 @@ def assert_stages_load_by_themselves(run, stages):
 
 def test_each_stage_starts_from_the_last_and_loads_by_itself(recipes, tasks):
     stages = every_kind(tasks)
-    run = recipes(**flags(recipes, stages, eval_on_start=True))
+    run = recipes(**stage_flags(recipes, stages, eval_on_start=True))
     assert_stages_load_by_themselves(run, stages)
     for before, stage in itertools.pairwise(stages):
         expected = stock.held_out_loss(run / before["name"], run / stage["eval_file"])
@@ -89,7 +81,7 @@ def test_each_stage_starts_from_the_last_and_loads_by_itself(recipes, tasks):
 
 def test_tensors_keep_their_moments_and_the_controller_starts_afresh(recipes, tasks):
     stages = [{"name": "a", **tasks["a"]}, {"name": "b", "max_steps": 1, **tasks["b"]}]
-    run = recipes(**flags(recipes, stages, method="full", logging_steps=1, adam_beta1=0.9))
+    run = recipes(**stage_flags(recipes, stages, method="full", logging_steps=1, adam_beta1=0.9))
     before, after = (torch.load(run / name / moments.FILE)["tensors"] for name in "ab")
     for name, state in before.items():
         gradient = (after[name]["exp_avg"] - 0.9 * state["exp_avg"]) / 0.1
@@ -100,11 +92,11 @@ def test_tensors_keep_their_moments_and_the_controller_starts_afresh(recipes, ta
 
 def test_a_new_stage_trains_alone_and_a_changed_one_is_named(recipes, tasks):
     first, second = {"name": "a", **tasks["a"]}, {"name": "b", **tasks["b"]}
-    run = recipes(**flags(recipes, [first]))
+    run = recipes(**stage_flags(recipes, [first]))
     finished = tiny.snapshot(run / "a")
-    recipes(**flags(recipes, [first, second]))
+    recipes(**stage_flags(recipes, [first, second]))
     assert tiny.snapshot(run / "a") == finished
-    assert tiny.outcome(run / "b") == tiny.outcome(recipes(**flags(recipes, [first, second], "at-once")) / "b")
+    assert tiny.outcome(run / "b") == tiny.outcome(recipes(**stage_flags(recipes, [first, second], "at-once")) / "b")
 
     everything = tiny.snapshot(run)
     for stages, name, change in [
@@ -113,7 +105,7 @@ def test_a_new_stage_trains_alone_and_a_changed_one_is_named(recipes, tasks):
         ([first, second | {"replay": 0}], "b", "replay was 0.25 and is now 0"),
         ([second], "b", "the list of earlier stages was ['a']"),
     ]:
-        message = recipes.error(**flags(recipes, stages))
+        message = recipes.error(**stage_flags(recipes, stages))
         assert message.startswith(f"Stage {name!r}")
         assert change in message
     assert tiny.snapshot(run) == everything
@@ -134,7 +126,9 @@ def test_a_new_stage_trains_alone_and_a_changed_one_is_named(recipes, tasks):
     ],
 )
 def test_a_mistake_in_a_later_stage_is_found_before_the_first_trains(recipes, tasks, stage, cause):
-    assert cause in recipes.error(**flags(recipes, [{"name": "a", **tasks["a"]}, {"name": "b", **tasks["b"], **stage}]))
+    assert cause in recipes.error(
+        **stage_flags(recipes, [{"name": "a", **tasks["a"]}, {"name": "b", **tasks["b"], **stage}])
+    )
     assert not (recipes.root / "run").exists()
 
 
@@ -143,19 +137,19 @@ def test_a_mistake_in_a_later_stage_is_found_before_the_first_trains(recipes, ta
 def test_a_kill_in_any_stage_resumes_there(recipes, tasks, name):
     stages = every_kind(tasks)
     stages = stages[3:5] if name == "all" else stages[: 2 + (name == "over")]
-    command = flags(recipes, stages, save_steps=2)
+    command = stage_flags(recipes, stages, save_steps=2)
     killed = forks.run(recipes.command(**command), kill_before, "open", f"{name}/checkpoint-4/trainer_state.json")
     assert killed == -signal.SIGKILL
     run = recipes(**command)
     assert f"Continuing from {run / name}/checkpoint-2" in recipes.messages
-    assert tiny.outcome(run / name) == tiny.outcome(recipes(**flags(recipes, stages, "straight")) / name)
+    assert tiny.outcome(run / name) == tiny.outcome(recipes(**stage_flags(recipes, stages, "straight")) / name)
 
 
 def test_replay_protects_the_first_task(recipes, tasks):
     stages = [{"name": name, **files} for name, files in tasks.items()]
     losses = []
     for out, replay in (("with", {}), ("without", {"replay": 0})):
-        run = recipes(**flags(recipes, stages, out, method="full", max_steps=30, **tiny.BOLD, **replay))
+        run = recipes(**stage_flags(recipes, stages, out, method="full", max_steps=30, **tiny.BOLD, **replay))
         losses.append(tiny.read_json(run / "b/all_results.json")["earlier_stages"]["a"])
     assert losses[0] < 0.8 * losses[1]
 
@@ -182,15 +176,15 @@ def test_replay_brings_no_held_out_prompt_and_no_duplicate(recipes, llama, tmp_p
 def test_a_stage_that_began_without_the_prompts_of_its_evaluation_file_keeps_its_length(recipes, tasks):
     stages = [{"name": "a", **tasks["a"], "eval_file": tasks["a"]["train_file"]}, {"name": "b", **tasks["b"]}]
     stages[1]["num_train_epochs"] = 1
-    new = recipes(**flags(recipes, stages, "new", replay=1))
+    new = recipes(**stage_flags(recipes, stages, "new", replay=1))
     with mock.patch.object(layered, "with_replay", lambda *given: with_replay(*given[:3], seen=False)):
-        old = recipes(**flags(recipes, stages, "old", replay=1))
+        old = recipes(**stage_flags(recipes, stages, "old", replay=1))
     assert tiny.outcome(new / "b")["steps"] > tiny.outcome(old / "b")["steps"]
     record = tiny.read_json(old / "b" / RECORD)
     del record["run"]["replays_seen"]
     (old / "b" / RECORD).write_text(json.dumps(record))
     before = tiny.outcome(old / "b")
-    recipes(**flags(recipes, [*stages, {"name": "c", **tasks["a"]}], "old", replay=1))
+    recipes(**stage_flags(recipes, [*stages, {"name": "c", **tasks["a"]}], "old", replay=1))
     assert (tiny.outcome(old / "b"), tiny.outcome(old / "c")["steps"]) == (before, 4)
 
 
@@ -199,7 +193,7 @@ def test_a_classifier_is_layered_with_its_head(recipes, tmp_path):
     data = {"train_file": str(tiny.write_rows(tmp_path / "a.jsonl", tiny.labelled(30))), "eval_file": str(held_out)}
     stages = [{"name": "a"}, {"name": "b", "blocks": "top 1"}, {"name": "c", "method": "full"}]
     model = tiny.save_model(tmp_path / "model", "distilbert")
-    run = recipes(**flags(recipes, stages, eval_on_start=True, **data), model_name_or_path=model)
+    run = recipes(**stage_flags(recipes, stages, eval_on_start=True, **data), model_name_or_path=model)
     for earlier, later in ("ab", "bc"):
         assert history(run / later, "eval_loss")[0] == pytest.approx(tiny.outcome(run / earlier)["eval_loss"], abs=1e-5)
         assert scores_by_the_cards_own_example(run / later)[0] == pytest.approx(
@@ -211,7 +205,7 @@ def test_a_classifier_is_layered_with_its_head(recipes, tmp_path):
 @pytest.mark.parametrize("engine", [launch.ENGINES[0], launch.ENGINES[1], launch.ENGINES[-1]])
 def test_stages_on_two_processes(recipes, tasks, engine):
     stages = [stage for stage in every_kind(tasks)[:5] if stage["name"] != "same"]
-    argv = recipes.command(**flags(recipes, stages, max_steps=2), use_cpu=None, bf16=False)
+    argv = recipes.command(**stage_flags(recipes, stages, max_steps=2), use_cpu=None, bf16=False)
     assert launch.launch(engine, forks.command, argv) == [0] * launch.WORLD, (recipes.root / "run.log0").read_text()
     assert_stages_load_by_themselves(recipes.root / "run", stages)
     assert "9 tensors keep their moments" in (recipes.root / "run.log0").read_text()
@@ -222,7 +216,7 @@ def test_stages_on_two_processes(recipes, tasks, engine):
 @pytest.mark.parametrize("engine", launch.ENGINES[-2:])
 def test_unfreezing_under_zero_carries_the_moments_as_one_process_does(recipes, tasks, engine):
     stages = [{"name": "top", "blocks": "top 1"}, {"name": "all"}]
-    given = flags(recipes, stages, method="full", max_steps=2, **tasks["a"])
+    given = stage_flags(recipes, stages, method="full", max_steps=2, **tasks["a"])
     alone = recipes(**given | {"out": "alone"}, per_device_train_batch_size=8)
     argv = recipes.command(**given, use_cpu=None, bf16=False, per_device_train_batch_size=8 // launch.WORLD)
     assert launch.launch(engine, forks.command, argv) == [0] * launch.WORLD, (recipes.root / "run.log0").read_text()

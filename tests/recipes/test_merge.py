@@ -4,15 +4,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_emonavi.models import adapters, whole_models
-from tests.recipes import stock, tiny
-from tests.recipes.test_classification import scores_by_the_cards_own_example
-from tests.recipes.test_training import history
+from tests.support import stock, tiny
+from tests.support.runs import foreign, history, scores_by_the_cards_own_example
 
 UNLIKE = [
     {"r": 2, "lora_alpha": 3, "target_modules": ["q_proj", "up_proj"]},
@@ -25,14 +24,6 @@ UNLIKE = [
     },
     {"r": 2, "target_modules": ["embed_tokens", "q_proj"]},
 ]
-
-
-def foreign(base, folder, seed=0, **config):
-    """A random adapter, as stock PEFT saves it."""
-    torch.manual_seed(seed)
-    config = LoraConfig(**{"task_type": "CAUSAL_LM", "init_lora_weights": False, **config})
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
-    return folder
 
 
 def updates(base, folder):
