@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hf_emonavi import console
+from hf_emonavi.data.in_memory import as_files
 from hf_emonavi.errors import UserError
 from hf_emonavi.recipes.identity import begun_revision
-from hf_emonavi.recipes.in_memory import as_files
 from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.recipes.layered import plan_stages, run_stages
 from hf_emonavi.recipes.options import RECIPES, from_keywords, stages_from_keywords
