@@ -25,10 +25,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from benchmarks.templates import as_row, shipped
 from hf_emonavi.data.batches import Collator
 from hf_emonavi.data.tokens import IGNORED, Encoder
-from hf_emonavi.recipes import fit, memory
-from hf_emonavi.tasks import chunks, packing, passes
-from hf_emonavi.tasks.fused_lora import streamline_adapters
-from hf_emonavi.tasks.losses import Scorer
+from hf_emonavi.engines import fit, memory
+from hf_emonavi.models.fused_lora import streamline_adapters
+from hf_emonavi.training import chunks, packing
+from hf_emonavi.training import forward as passes
+from hf_emonavi.training.losses import Scorer
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 LLAMA_8B = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192)

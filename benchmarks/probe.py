@@ -10,8 +10,8 @@ import dataclasses
 import time
 from pathlib import Path
 
-from hf_emonavi.recipes.options import parse
 from hf_emonavi.tangent import probe
+from hf_emonavi.training.options import parse
 
 # With the steps of each. κ has something to track only after the warm-up.
 RATES = {"low": ("lr=1e-4", "16"), "high": ("lr=3e-2", "16"), "automatic": ("lr=auto", "48")}

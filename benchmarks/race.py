@@ -61,7 +61,7 @@ def recipe(course: Course, folder: str, flags: tuple[str, ...] = ()) -> None:
 def has_bf16() -> bool:
     import torch
 
-    from hf_emonavi.recipes import hardware
+    from hf_emonavi.engines import hardware
 
     return hardware.gpu_has_bf16() if torch.cuda.is_available() else hardware.cpu_has_bf16()
 

@@ -16,8 +16,8 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import options, schedule
 from hf_emonavi.runs import report
+from hf_emonavi.training import options, schedule
 from tests import tiny
 from tests.support import tiny as parts
 

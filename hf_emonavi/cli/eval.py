@@ -28,8 +28,8 @@ def main(argv: Sequence[str]) -> int:
 
     from hf_emonavi.data.options import DataOptions
     from hf_emonavi.recipes.evaluate import compare
-    from hf_emonavi.recipes.trained import open_trained
     from hf_emonavi.runs.evaluation import comparison
+    from hf_emonavi.runs.trained import open_trained
 
     with console.quiet_libraries():
         trained = open_trained(args.run, args.model_name_or_path, args.trust_remote_code)

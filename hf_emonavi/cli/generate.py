@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     respond = Responder(args)
 
-    from hf_emonavi.recipes.prompts import read_prompts
+    from hf_emonavi.data.prompts import read_prompts
     from hf_emonavi.tasks.task import Prompt
 
     classifies = bool(respond.trained.task.labels)

@@ -6,8 +6,8 @@ from pathlib import Path
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.options import parse
 from hf_emonavi.tangent.probe import DEFAULTS, PLOT, describe, examine, plot, set_up
+from hf_emonavi.training.options import parse
 
 
 def main(argv: Sequence[str]) -> int:

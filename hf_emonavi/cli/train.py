@@ -62,10 +62,10 @@ def run(recipe: str, argv: Sequence[str]) -> int:
         print(short_help(recipe))
         raise SystemExit(0 if argv else 2)
     _import_libraries()
-    from hf_emonavi.cli.launch import launch
+    from hf_emonavi.engines.launch import launch
     from hf_emonavi.recipes.finetune import finetune
     from hf_emonavi.recipes.layered import plan_stages
-    from hf_emonavi.recipes.options import parse, parse_stages
+    from hf_emonavi.training.options import parse, parse_stages
 
     argv = ["--help" if word == "--help-all" else word for word in argv]
     values, stages = parse_stages(argv) if recipe == "layered" else (parse(recipe, argv), None)

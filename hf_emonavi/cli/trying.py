@@ -29,7 +29,7 @@ class Responder:
         require_at_least(0, temperature=args.temperature)
         from transformers import set_seed
 
-        from hf_emonavi.recipes.trained import open_trained
+        from hf_emonavi.runs.trained import open_trained
 
         self._args, self._model = args, None
         self.trained = trained = open_trained(args.run, args.model_name_or_path, args.trust_remote_code)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.trainer import RecipeTrainer
+from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.runs.evaluation import Evaluation, margin
 from hf_emonavi.runs.storage import read_record, write_record
 from hf_emonavi.tasks.task import Findings
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.trainer import RecipeTrainer
 
 FILE = ".before.json"  # It outlives an interruption, and is never uploaded.
 

@@ -13,8 +13,8 @@ from hf_emonavi.data.sources import Source
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import stopping
 from hf_emonavi.models.base import LONGEST_CHAT, BaseModel, commit_of, same_model
-from hf_emonavi.recipes.trained import Trained, best_device, require_base
 from hf_emonavi.runs.evaluation import Evaluation, margin
+from hf_emonavi.runs.trained import Trained, best_device, require_base
 from hf_emonavi.tasks.classification import Classifier
 from hf_emonavi.tasks.registry import choose
 from hf_emonavi.tasks.task import Task, with_notes

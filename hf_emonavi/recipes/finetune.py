@@ -12,17 +12,17 @@ from typing import Any, Literal
 
 from hf_emonavi import console
 from hf_emonavi.data.in_memory import as_files
+from hf_emonavi.engines.ranks import leave_group_at_exit
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.identity import begun_revision
-from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.recipes.layered import plan_stages, run_stages
-from hf_emonavi.recipes.options import RECIPES, from_keywords, stages_from_keywords
-from hf_emonavi.recipes.ranks import leave_group_at_exit
 from hf_emonavi.recipes.run import execute
-from hf_emonavi.recipes.signals import StopRequest
-from hf_emonavi.recipes.trainer import Interrupted
 from hf_emonavi.runs.records import RESULTS
 from hf_emonavi.trainer import TrainingFailed
+from hf_emonavi.training.identity import begun_revision
+from hf_emonavi.training.job import Stage, prepare
+from hf_emonavi.training.options import RECIPES, from_keywords, stages_from_keywords
+from hf_emonavi.training.signals import StopRequest
+from hf_emonavi.training.trainer import Interrupted
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_emonavi.recipes import resharding
+from hf_emonavi.engines import resharding
 from hf_emonavi.recipes.loss_trainer import LossTrainer
-from hf_emonavi.recipes.schedule import Guidance
 from hf_emonavi.runs.checkpoints import Checkpoint
 from hf_emonavi.trainer import find_optimizer
 from hf_emonavi.trainer.guide import Guide
+from hf_emonavi.training.schedule import Guidance
 
 logger = logging.getLogger(__name__)
 

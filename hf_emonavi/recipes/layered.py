@@ -14,16 +14,16 @@ import torch
 
 from hf_emonavi import console
 from hf_emonavi.data.corpus import with_replay
+from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapters, frozen
 from hf_emonavi.models.base import locate
-from hf_emonavi.recipes.job import Job, Stage, prepare
-from hf_emonavi.recipes.options import LORA_DEFAULTS, LayeredOptions, LoraOptions, default_output_dir
-from hf_emonavi.recipes.ranks import on_first
 from hf_emonavi.recipes.run import execute
-from hf_emonavi.recipes.signals import StopRequest
-from hf_emonavi.recipes.trainable import new_adapter
 from hf_emonavi.runs.records import RESULTS, own_record
+from hf_emonavi.training.job import Job, Stage, prepare
+from hf_emonavi.training.options import LORA_DEFAULTS, LayeredOptions, LoraOptions, default_output_dir
+from hf_emonavi.training.signals import StopRequest
+from hf_emonavi.training.trainable import new_adapter
 
 logger = logging.getLogger(__name__)
 

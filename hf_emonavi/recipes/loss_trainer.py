@@ -18,13 +18,13 @@ from transformers import EvalPrediction, Trainer
 
 from hf_emonavi.data.batches import Collator, EvenBatches, Example, gather_rows
 from hf_emonavi.data.tokens import IGNORED, column
+from hf_emonavi.engines import memory
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes import memory
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.tasks.fused_lora import streamline_adapters
-from hf_emonavi.tasks.losses import RowScores
-from hf_emonavi.tasks.packing import send
-from hf_emonavi.tasks.passes import Passes
+from hf_emonavi.models.fused_lora import streamline_adapters
+from hf_emonavi.training.forward import Passes
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.losses import RowScores
+from hf_emonavi.training.packing import send
 
 logger = logging.getLogger(__name__)
 

@@ -21,10 +21,10 @@ from transformers import GenerationConfig
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, stopping, vision, whole_models
 from hf_emonavi.models.base import BaseModel, folder_digest, locate, same_model
-from hf_emonavi.recipes.trained import Trained, open_trained, require_base
 from hf_emonavi.runs import card, hub, ownership
 from hf_emonavi.runs.folder import RunFolder
 from hf_emonavi.runs.records import CARD, LABELS, Identity, Record, record_of
+from hf_emonavi.runs.trained import Trained, open_trained, require_base
 from hf_emonavi.tasks.causal import Causal
 from hf_emonavi.tasks.registry import TASKS, task_of_model
 

@@ -9,8 +9,8 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback, TrainerState
 
+from hf_emonavi.engines.zero_shards import ZeroEngine
 from hf_emonavi.optim import EmoNavi
-from hf_emonavi.optim.sharding.zero import ZeroEngine
 from hf_emonavi.optim.state import State, moments
 from hf_emonavi.runs.storage import FORMAT_VERSION, refuse_newer
 from hf_emonavi.trainer import find_optimizer

@@ -14,21 +14,21 @@ from transformers import set_seed
 from hf_emonavi import console
 from hf_emonavi.data.digests import digest
 from hf_emonavi.data.tokens import take
+from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes import identity
 from hf_emonavi.recipes.baseline import Baseline
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.progress import Progress, TimeLimit, show_plan
-from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.result import Result, stage_result
-from hf_emonavi.recipes.schedule import Schedule, plan_schedule
-from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.recipes.task_trainer import trainer_class
-from hf_emonavi.recipes.trainable import build_model
 from hf_emonavi.runs import hub
 from hf_emonavi.runs.evaluation import comparison
 from hf_emonavi.runs.folder import CHOICES, Past, RunFolder
 from hf_emonavi.runs.records import REPORT, RESULTS, Record, differences, own_record
+from hf_emonavi.training import identity
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.progress import Progress, TimeLimit, show_plan
+from hf_emonavi.training.result import Result, stage_result
+from hf_emonavi.training.schedule import Schedule, plan_schedule
+from hf_emonavi.training.signals import StopRequest
+from hf_emonavi.training.trainable import build_model
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from hf_emonavi.data.batches import Collator, Example
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.loss_trainer import LossTrainer
-from hf_emonavi.recipes.trainer import EmoNaviRecipeTrainer, RecipeTrainer
-from hf_emonavi.tasks.passes import Passes
 from hf_emonavi.trainer import is_emonavi
+from hf_emonavi.training.forward import Passes
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.trainer import EmoNaviRecipeTrainer, RecipeTrainer
 
 
 class _Grouped(Passes):

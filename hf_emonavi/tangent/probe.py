@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.rate import SLOPE_RATE
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.tangent.short_run import SWEPT, Course, Probed, ShortRun
 from hf_emonavi.trainer import is_emonavi, resolve
+from hf_emonavi.training.job import Stage, prepare
 
 DEFAULTS = {"max_steps": 32, "output_dir": "runs/probe"}
 PLOT = "probe.png"

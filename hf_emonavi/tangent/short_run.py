@@ -16,12 +16,12 @@ from transformers import set_seed
 from hf_emonavi.data.batches import Collator
 from hf_emonavi.optim import CLASSES
 from hf_emonavi.optim.groups import factor_named
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.trainable import build_model
 from hf_emonavi.tangent import Trace, trace
 from hf_emonavi.tangent.training import Run
-from hf_emonavi.tasks import losses
 from hf_emonavi.trainer.head import output_layer
+from hf_emonavi.training import losses
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.trainable import build_model
 
 Weights = dict[str, Tensor]
 

@@ -20,12 +20,12 @@ from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.sources import Source
 from hf_emonavi.data.tokens import IGNORED, Encoder, take, tokenize
 from hf_emonavi.errors import UserError
+from hf_emonavi.models.generation import Exchange, complete, decoded, judge_replies, spread
 from hf_emonavi.tasks.chat import settle_template
-from hf_emonavi.tasks.generation import Exchange, complete, decoded, judge_replies, spread
-from hf_emonavi.tasks.losses import Scorer, Targets
-from hf_emonavi.tasks.packing import send
-from hf_emonavi.tasks.passes import Passes
 from hf_emonavi.tasks.task import BATCH_TOKENS, Answer, Decoding, Example, Findings, Prompt, Task
+from hf_emonavi.training.forward import Passes
+from hf_emonavi.training.losses import Scorer, Targets
+from hf_emonavi.training.packing import send
 
 logger = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
+from hf_emonavi.data.examples import TOKENS, encode_rows, group_of, tokens_within
 from hf_emonavi.data.labels import keep_numbering, label_key
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.options import DataOptions
@@ -18,8 +19,7 @@ from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
 from hf_emonavi.data.tokens import IGNORED, Encoder, tokenize, tokenizer_digest
 from hf_emonavi.errors import UserError
-from hf_emonavi.tasks.encoding import TOKENS, encode_rows, group_of, tokens_within
-from hf_emonavi.tasks.generation import SAMPLES, SHOWN_CHARS, decoded, position_limit, spread
+from hf_emonavi.models.generation import SAMPLES, SHOWN_CHARS, decoded, position_limit, spread
 from hf_emonavi.tasks.task import Answer, Decoding, Example, Findings, Prompt, Task, inputs_of, padded
 
 logger = logging.getLogger(__name__)

@@ -9,15 +9,15 @@ from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
 from hf_emonavi.data.corpus import Corpus
+from hf_emonavi.data.examples import TOKENS, encode_rows
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
 from hf_emonavi.data.tokens import Encoder, tokenizer_digest
 from hf_emonavi.errors import UserError
+from hf_emonavi.models.generation import SAMPLES
 from hf_emonavi.tasks.causal import Causal, reply_losses
 from hf_emonavi.tasks.chat import settle_template
-from hf_emonavi.tasks.encoding import TOKENS, encode_rows
-from hf_emonavi.tasks.generation import SAMPLES
 from hf_emonavi.tasks.task import Example, Findings, Task, with_notes
 
 BETA = 0.1

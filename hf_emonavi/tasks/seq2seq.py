@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
+from hf_emonavi.data.examples import encode_rows, group_of, tokens_within
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
 from hf_emonavi.data.tokens import IGNORED, take, tokenizer_digest
 from hf_emonavi.errors import UserError
-from hf_emonavi.tasks.encoding import encode_rows, group_of, tokens_within
-from hf_emonavi.tasks.generation import Exchange, complete, decoded, judge_replies, spread
+from hf_emonavi.models.generation import Exchange, complete, decoded, judge_replies, spread
 from hf_emonavi.tasks.task import Answer, Decoding, Example, Findings, Prompt, Task, inputs_of, padded
 
 

@@ -10,8 +10,9 @@ from transformers import Trainer
 
 from hf_emonavi.control.members import member_of
 from hf_emonavi.control.options import build
+from hf_emonavi.engines import engine as layouts
 from hf_emonavi.optim import EmoNavi
-from hf_emonavi.trainer import card, layouts
+from hf_emonavi.trainer import card
 from hf_emonavi.trainer.callback import EmoNaviCallback
 from hf_emonavi.trainer.settings import Settings, as_arguments, resolve, substituted
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi.control.controller import BAD_GRADIENT, ZERO_LOSS
+from hf_emonavi.engines.zero_shards import ZeroEngine
 from hf_emonavi.optim import EmoNavi, groups
 from hf_emonavi.optim.sharding.engine import Engine
-from hf_emonavi.optim.sharding.zero import ZeroEngine
 from hf_emonavi.trainer import card, roles
 from hf_emonavi.trainer.settings import Settings
 

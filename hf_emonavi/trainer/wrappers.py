@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
+from hf_emonavi.engines import fsdp as sharded_state
 from hf_emonavi.optim import CLASSES, EmoNavi
-from hf_emonavi.trainer import card, head, sharded_state
+from hf_emonavi.trainer import card, head
 from hf_emonavi.trainer.bridge import card_section, find_optimizer, is_emonavi, wants_emonavi
 from hf_emonavi.trainer.settings import as_arguments, resolve, substituted
 

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaForCausalLM
 
+from hf_emonavi.models import generation
 from hf_emonavi.runs.evaluation import Evaluation, margin
-from hf_emonavi.tasks import generation
 from hf_emonavi.tasks.classification import class_scores
 from tests.support import stock, tiny
 

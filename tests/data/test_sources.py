@@ -14,7 +14,7 @@ from hf_emonavi.data.labels import classes, keep_numbering
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.tokens import column
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.options import parse
+from hf_emonavi.training.options import parse
 from tests.support import tiny
 
 

@@ -12,12 +12,11 @@ from packaging.version import Version
 from torch.utils.data import BatchSampler
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_emonavi.cli import launch
 from hf_emonavi.data.batches import EvenBatches
+from hf_emonavi.engines import fit, launch
 from hf_emonavi.errors import UserError
 from hf_emonavi.models.base import BaseModel
-from hf_emonavi.recipes import fit
-from hf_emonavi.recipes.job import Stage, prepare
+from hf_emonavi.training.job import Stage, prepare
 from tests.support import tiny
 from tests.support.forks import on_engine
 from tests.support.runs import history, same_weights

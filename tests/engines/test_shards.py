@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hf_emonavi.recipes import resharding
+from hf_emonavi.engines import resharding
 from tests import launch
 from tests.support import stock, tiny
 from tests.support.forks import on_each_rank, on_engine

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hf_emonavi.recipes.job import Stage, prepare
+from hf_emonavi.training.job import Stage, prepare
 from tests.support import stock, tiny
 from tests.support.runs import history
 

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 import hf_emonavi
 from hf_emonavi import console
 from hf_emonavi.cli import train
-from hf_emonavi.recipes import options, progress
+from hf_emonavi.training import options, progress
 from tests.support import tiny
 from tests.support.runs import run_the_cards_example
 

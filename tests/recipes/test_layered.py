@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from hf_emonavi.data.corpus import with_replay
 from hf_emonavi.models import adapters
 from hf_emonavi.recipes import layered, moments
-from hf_emonavi.recipes.job import Stage, prepare
 from hf_emonavi.runs.records import RECORD
+from hf_emonavi.training.job import Stage, prepare
 from tests import launch
 from tests.support import forks, stock, tiny
 from tests.support.forks import kill_before

@@ -56,8 +56,8 @@ def kill_before(event, ending):
 
 def on_each_rank(argv, signal_at=None):
     """The command's exit status, and the engine that really trained. Only the last rank gets the signal."""
-    from hf_emonavi.recipes.trainer import RecipeTrainer
-    from hf_emonavi.tasks import chunks
+    from hf_emonavi.training import chunks
+    from hf_emonavi.training.trainer import RecipeTrainer
 
     chunks.MOST_LOGITS.update(cpu=2000, cuda=2000)  # as a real model's logits would be split
     engines = []

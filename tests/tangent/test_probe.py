@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from hf_emonavi.recipes.options import parse
 from hf_emonavi.tangent import probe
 from hf_emonavi.tangent.short_run import Probed, Sweep
+from hf_emonavi.training.options import parse
 from tests.support import tiny
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hf_emonavi.control import stop
 from hf_emonavi.data.corpus import build_corpus, read_sources
 from hf_emonavi.data.template import PLAIN_TEMPLATE
-from hf_emonavi.recipes import schedule
-from hf_emonavi.recipes.options import Options
+from hf_emonavi.training import schedule
+from hf_emonavi.training.options import Options
 from tests.support import stock, tiny
 from tests.support.forks import signal_during
 from tests.support.runs import history

@@ -15,10 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, DefaultFlowCallback, 
 from hf_emonavi.data import batches
 from hf_emonavi.data.batches import Collator
 from hf_emonavi.data.tokens import IGNORED
-from hf_emonavi.recipes import memory
-from hf_emonavi.recipes.job import Stage, prepare
-from hf_emonavi.tasks import causal, chunks, packing, passes
-from hf_emonavi.tasks.fused_lora import streamline_adapters
+from hf_emonavi.engines import memory
+from hf_emonavi.models.fused_lora import streamline_adapters
+from hf_emonavi.tasks import causal
+from hf_emonavi.training import chunks, packing
+from hf_emonavi.training import forward as passes
+from hf_emonavi.training.job import Stage, prepare
 from tests.support import stock, tiny
 from tests.support.runs import history
 
@@ -234,7 +236,7 @@ def test_checkpointing_is_chosen_only_for_want_of_room():
 
 
 def test_a_cpu_with_bf16_uses_it_for_a_model_that_gains(recipes, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_emonavi.recipes.hardware.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("hf_emonavi.engines.hardware.cpu_has_bf16", lambda: True)
     folder = tiny.save_model(tmp_path / "wide")
     (folder / "config.json").write_text(json.dumps(tiny.read_json(folder / "config.json") | {"hidden_size": 256}))
     values = {"model_name_or_path": str(folder), "train_file": str(recipes.data), "use_cpu": True}

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, BertConfig
 
 from hf_emonavi import cli
-from hf_emonavi.recipes import arguments
-from hf_emonavi.recipes.options import parse, split
+from hf_emonavi.training import arguments
+from hf_emonavi.training.options import parse, split
 from tests.support import tiny
 
 REQUIRED = ["--model_name_or_path", "m", "--train_file", "f"]

@@ -12,13 +12,13 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from transformers import AutoConfig, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from hf_emonavi.engines import fit
+from hf_emonavi.engines.hardware import weights_dtype
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
-from hf_emonavi.recipes import fit
-from hf_emonavi.recipes.arguments import sharding_requested
-from hf_emonavi.recipes.hardware import weights_dtype
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.options import LoraOptions
+from hf_emonavi.training.arguments import sharding_requested
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.options import LoraOptions
 
 logger = logging.getLogger(__name__)
 

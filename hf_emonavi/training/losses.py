@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_emonavi.data.tokens import IGNORED
-from hf_emonavi.tasks import chunks
+from hf_emonavi.training import chunks
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ from hf_emonavi.data.batches import (
     trained_tokens,
 )
 from hf_emonavi.data.tokens import IGNORED
-from hf_emonavi.tasks import chunks
-from hf_emonavi.tasks.losses import Scorer, Targets
-from hf_emonavi.tasks.packing import PACKED, Layout, attending, send
+from hf_emonavi.training import chunks
+from hf_emonavi.training.losses import Scorer, Targets
+from hf_emonavi.training.packing import PACKED, Layout, attending, send
 
 logger = logging.getLogger(__name__)
 

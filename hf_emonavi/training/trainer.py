@@ -11,19 +11,20 @@ from safetensors import SafetensorError
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi import EmoNaviTrainer
+from hf_emonavi.engines import resharding
+from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes import moments, resharding
+from hf_emonavi.recipes import moments
 from hf_emonavi.recipes.guiding import Guiding
-from hf_emonavi.recipes.job import Job
 from hf_emonavi.recipes.loss_trainer import LossTrainer
-from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.schedule import Schedule
-from hf_emonavi.recipes.signals import StopRequest
 from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.checkpoints import Checkpoint
-from hf_emonavi.tasks.losses import RowScores
 from hf_emonavi.trainer import find_optimizer
 from hf_emonavi.trainer.wrappers import own_tensor_names
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.losses import RowScores
+from hf_emonavi.training.schedule import Schedule
+from hf_emonavi.training.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_emonavi.data.options import DataOptions, option
+from hf_emonavi.engines.hardware import HardwareOptions
 from hf_emonavi.errors import UserError, require_at_least
-from hf_emonavi.recipes.hardware import HardwareOptions
 
 CHANGED_DEFAULTS = {"optim": "emonavi", "logging_steps": 10, "save_steps": 100, "save_total_limit": 2}
 LORA_DEFAULTS: dict[str, Any] = {

@@ -11,8 +11,8 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, Tra
 
 from hf_emonavi import console
 from hf_emonavi.data.tokens import column
-from hf_emonavi.recipes.job import Job
 from hf_emonavi.runs.card import shown_name
+from hf_emonavi.training.job import Job
 
 logger = logging.getLogger(__name__)
 

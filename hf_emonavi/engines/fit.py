@@ -8,10 +8,10 @@ import psutil
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from hf_emonavi.engines import memory
+from hf_emonavi.engines.hardware import weights_dtype
+from hf_emonavi.engines.memory import COPIES, GB, USABLE
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes import memory
-from hf_emonavi.recipes.hardware import weights_dtype
-from hf_emonavi.recipes.memory import COPIES, GB, USABLE
 
 FOUR_BITS = 0.5625  # Bytes per weight, with an fp32 scale for every 64.
 

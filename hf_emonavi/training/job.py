@@ -13,15 +13,15 @@ from transformers import TrainingArguments
 
 from hf_emonavi.data.corpus import Corpus, read_sources
 from hf_emonavi.data.sources import Source
+from hf_emonavi.engines.hardware import HALF, settle_precision
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, stopping, vision
 from hf_emonavi.models.base import LONGEST_CHAT, BaseModel, commit_of, locate
-from hf_emonavi.recipes.arguments import build_arguments, sharding_requested
-from hf_emonavi.recipes.hardware import HALF, settle_precision
-from hf_emonavi.recipes.options import LORA_DEFAULTS, LoraOptions, Options, split
 from hf_emonavi.runs.records import own_record, record_of
 from hf_emonavi.tasks.registry import choose
 from hf_emonavi.tasks.task import Task, with_notes
+from hf_emonavi.training.arguments import build_arguments, sharding_requested
+from hf_emonavi.training.options import LORA_DEFAULTS, LoraOptions, Options, split
 
 logger = logging.getLogger(__name__)
 

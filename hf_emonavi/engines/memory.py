@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from hf_emonavi.tasks.chunks import MOST_LOGITS
+from hf_emonavi.training.chunks import MOST_LOGITS
 
 GB = 1e9
 USABLE = 0.9  # The rest of the free memory is for fragments and the libraries' workspaces.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hf_emonavi.recipes.ranks import in_group
+from hf_emonavi.engines.ranks import in_group
 
 # Set by `accelerate launch` and by torchrun.
 _LAUNCHER_VARIABLES = ("ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID")

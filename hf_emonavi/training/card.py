@@ -6,13 +6,13 @@ from typing import Any
 from huggingface_hub import EvalResult
 from transformers import TrainingArguments
 
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.options import LoraOptions
-from hf_emonavi.recipes.schedule import rows_per_step
 from hf_emonavi.runs.card import as_text, is_hub_name, last_part, markdown, render, shown_name, table
 from hf_emonavi.runs.evaluation import Evaluation, comparison
 from hf_emonavi.runs.records import Record
 from hf_emonavi.trainer import is_emonavi
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.options import LoraOptions
+from hf_emonavi.training.schedule import rows_per_step
 
 SUFFIXES = r"(\.(jsonl?|[ct]sv|parquet|txt|md|xlsx|gz))+$"
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from hf_emonavi.engines.hardware import chose_precision, gpu_has_bf16
 from hf_emonavi.errors import UserError, require_at_least
-from hf_emonavi.recipes.hardware import chose_precision, gpu_has_bf16
-from hf_emonavi.recipes.options import CHANGED_DEFAULTS, default_output_dir
 from hf_emonavi.trainer import is_emonavi, mark_as_set, resolve
+from hf_emonavi.training.options import CHANGED_DEFAULTS, default_output_dir
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from transformers import TrainingArguments
 from hf_emonavi.data.tokens import tokenizer_digest
 from hf_emonavi.errors import UserError
 from hf_emonavi.models.base import commit_of, folder_digest
-from hf_emonavi.recipes.arguments import launched_with
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.options import LORA_DEFAULTS, default_output_dir
-from hf_emonavi.recipes.schedule import rows_per_step
-from hf_emonavi.recipes.trained import require_base
 from hf_emonavi.runs.records import Identity, Record, record_of
+from hf_emonavi.runs.trained import require_base
+from hf_emonavi.training.arguments import launched_with
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.options import LORA_DEFAULTS, default_output_dir
+from hf_emonavi.training.schedule import rows_per_step
 
 logger = logging.getLogger(__name__)
 

@@ -8,19 +8,20 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
+from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.models import adapters, vision
-from hf_emonavi.recipes import card, moments
+from hf_emonavi.recipes import moments
 from hf_emonavi.recipes.baseline import Baseline
-from hf_emonavi.recipes.job import Job
-from hf_emonavi.recipes.options import LoraOptions
-from hf_emonavi.recipes.ranks import on_first
-from hf_emonavi.recipes.schedule import Schedule, by_length
-from hf_emonavi.recipes.trainer import RecipeTrainer, writing
 from hf_emonavi.runs import report
 from hf_emonavi.runs.card import last_part
 from hf_emonavi.runs.evaluation import Evaluation
 from hf_emonavi.runs.records import EVALUATION, LABELS, RESULTS, Record
 from hf_emonavi.trainer import card_section
+from hf_emonavi.training import card
+from hf_emonavi.training.job import Job
+from hf_emonavi.training.options import LoraOptions
+from hf_emonavi.training.schedule import Schedule, by_length
+from hf_emonavi.training.trainer import RecipeTrainer, writing
 
 
 @dataclass(frozen=True)

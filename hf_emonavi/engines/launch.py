@@ -14,12 +14,12 @@ from accelerate.utils.other import get_free_port
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from hf_emonavi.engines import fit
 from hf_emonavi.errors import UserError, require_at_least
 from hf_emonavi.models import adapters
 from hf_emonavi.models.base import BaseModel, locate
-from hf_emonavi.recipes import fit
-from hf_emonavi.recipes.options import LoraOptions, Options, split
 from hf_emonavi.tasks.registry import TASKS
+from hf_emonavi.training.options import LoraOptions, Options, split
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""One run's training: its settings, the Trainer, micro-batches and the validator."""
