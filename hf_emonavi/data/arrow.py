@@ -46,14 +46,18 @@ def load_splits(name: str, config: str | None = None) -> dict[str, Dataset]:
 
 
 def _records(batches: Iterable[Any], features: Features, source: str) -> Iterator[Record]:
-    classes = {name: dict(enumerate(kind.names)) for name, kind in features.items() if isinstance(kind, ClassLabel)}
     for number, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), 1):
-        fields = {name: _unpadded(value) for name, value in fields.items()}
-        yield f"{source}, row {number}", fields | {name: names.get(fields[name]) for name, names in classes.items()}
+        yield f"{source}, row {number}", {name: _shown(value, features[name]) for name, value in fields.items()}
 
 
-def _unpadded(value: Any) -> Any:
-    """Arrow gives every object the keys of all, so one call would get the arguments of every other, as nulls."""
+def _shown(value: Any, feature: Any) -> Any:
+    """A value as its author saw it."""
+    if isinstance(value, list):
+        return [_shown(item, getattr(feature, "feature", None)) for item in value]
     if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None}
-    return list(map(_unpadded, value)) if isinstance(value, list) else value
+        # Arrow gives every object the keys of all, so one call would get the arguments of every other, as nulls.
+        inner = feature if isinstance(feature, dict) else {}
+        return {key: _shown(item, inner.get(key)) for key, item in value.items() if item is not None}
+    if isinstance(feature, ClassLabel) and value is not None:
+        return feature.names[value] if 0 <= value < len(feature.names) else None
+    return value

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hf_emonavi.data import tables
+from hf_emonavi.data.conll import conll_records, is_conll
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.records import (
     MAX_DOCUMENT_CHARS,
@@ -28,7 +29,7 @@ from hf_emonavi.errors import UserError
 logger = logging.getLogger(__name__)
 
 DOCUMENTS = (".txt", ".md")
-TEXTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *DOCUMENTS)
+TEXTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".conll", *DOCUMENTS)
 SUFFIXES = (*TEXTS, *(f"{suffix}.gz" for suffix in TEXTS), ".parquet", ".xlsx", ".xlsm")
 _EXPECTED = "Expected an object per line, or a list in a .json file."
 
@@ -89,10 +90,13 @@ def _text_records(
         yield from _json_records(path, file, is_header, note)
         return
     lines = _lines(path, file)
-    if kind == ".txt":  # Excel gives its tab-separated text this suffix.
-        top = list(itertools.islice(lines, tables.HEADER_SEARCH_LINES))
-        kind = ".tsv" if tables.has_header(top, is_header, separator or "\t") else kind
-        lines = itertools.chain(top, lines)
+    top = list(itertools.islice(lines, tables.HEADER_SEARCH_LINES))
+    lines = itertools.chain(top, lines)
+    if kind == ".conll" or (kind in (".txt", ".tsv") and is_conll(top)):
+        yield from conll_records(path, lines, note)
+        return
+    if kind == ".txt" and tables.has_header(top, is_header, separator or "\t"):
+        kind = ".tsv"  # Excel gives its tab-separated text the suffix .txt.
     if kind in (".csv", ".tsv"):
         usual = sorted(tables.SEPARATORS, key=lambda candidate: kind == ".tsv" and candidate != "\t")
         yield from tables.delimited_records(path, lines, is_header, [separator] if separator else usual, note)

@@ -1,6 +1,6 @@
 """Tell from a record's column names which part of a row each holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hf_emonavi.errors import UserError
@@ -14,6 +14,8 @@ USUAL_NAMES = {
     "first": ("sentence1", "premise", "question1", "text1", "text_a"),  # Of a pair of texts.
     "pair": ("text_pair", "sentence2", "hypothesis", "question2", "text2", "text_b"),
     "score": ("score",),  # A label, where there is no other.
+    "words": ("tokens", "words"),
+    "tags": ("ner_tags", "tags"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "input": ("input", "context"),  # What an instruction is to be applied to, as in Alpaca.
@@ -28,7 +30,8 @@ BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs", "verdict", "weight")
 OPTIONAL = {*BESIDE_A_CHAT, "input", "reasoning"}
 ACCEPTED = (
     "'messages'; 'conversations' (ShareGPT); 'instruction', 'input' and 'output' (Alpaca); 'prompt' and 'response'; "
-    "'prompt', 'chosen' and 'rejected'; 'text'; 'text' and 'label'; or 'text', 'text_pair' and 'label'"
+    "'prompt', 'chosen' and 'rejected'; 'text'; 'text' and 'label'; 'text', 'text_pair' and 'label'; or 'tokens' and "
+    "'tags'"
 )
 
 
@@ -59,8 +62,10 @@ class Columns:
         if len(set(named)) < len(named):
             raise UserError(f"Two flags name the column {named[0]!r}.")
 
-    def layout(self, names: Sequence[str], where: str) -> dict[str, str]:
-        """Map each part of a row to one of `names`."""
+    def layout(
+        self, names: Sequence[str], where: str, aligned: Callable[[str, str], bool] = lambda *_: False
+    ) -> dict[str, str]:
+        """Map each part of a row to one of `names`. `aligned` says whether two columns hold lists of one length."""
         found = f"Its columns are {listed(names)}."
 
         def pick(part: str, spoken_for: str | None = None) -> dict[str, str]:
@@ -80,6 +85,9 @@ class Columns:
         def pick_each(*parts: str) -> dict[str, str]:
             return {part: name for each in parts for part, name in pick(each).items()}
 
+        def usual(*parts: str) -> list[str]:
+            return [name for part in parts for wanted in USUAL_NAMES[part] for name in names if plain(name) == wanted]
+
         if self.text is None and self.label is None and self.pair is None:
             if self.response is None and len(replies := pick_each("chosen", "rejected")) == 2:
                 return replies | pick_each("prompt", "system", "tools", "chat_template_kwargs")
@@ -97,6 +105,13 @@ class Columns:
                     f"--{missing}_column, or use --text_column for plain text, with --label_column to classify it."
                 )
         if self.text is None or self.label is not None or self.pair is not None:
+            words = [*pick("text").values()] if self.text else usual("words")
+            tags = [*pick("label").values()] if self.label else usual("tags", "label")
+            # Beside a text, `tokens` may be a count and `tags` its topics; and a text's own label comes first.
+            other = self.text or usual("text", "first")
+            labelled = other and not self.label and usual("tags") and usual("label")
+            if words and tags and not labelled and (not other or aligned(words[0], tags[0])):
+                return {"words": words[0], "tags": tags[0]}
             first, second = [*pick("text").values(), *pick("first").values()], pick("pair")
             if first and second:
                 if not (label := [*(pick("label") or pick("score")).values()]):

@@ -1,6 +1,7 @@
 """Stream the rows of several files or splits. Text files need no `datasets`, which is slow to import."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hf_emonavi.data.files import read_records
 from hf_emonavi.data.layouts import Columns
@@ -11,7 +12,7 @@ from hf_emonavi.errors import UserError
 
 NOTHING_TO_TRAIN = "nothing to train on, as every row has an empty prompt, response, text or label."
 _KINDS = {"chat": "a chat", "text": "plain text", "labelled": "a labelled text"}
-_KINDS |= {"tagged": "a text with a list of labels", "preference": "a pair of replies"}
+_KINDS |= {"tagged": "a text with a list of labels", "preference": "a pair of replies", "tokens": "tagged words"}
 
 
 def name_of(parts: Sequence[Part]) -> str:
@@ -20,16 +21,24 @@ def name_of(parts: Sequence[Part]) -> str:
 
 
 def read_rows(parts: Sequence[Part], columns: Columns, separator: str | None, note: Note) -> Iterator[tuple[str, Row]]:
-    """Each row, and where it stands. Each file may have its own layout, but all must be for one task."""
+    """Each row, and where it stands."""
+    return ((where, row) for where, row, _ in rows_with_fields(parts, columns, separator, note))
+
+
+def rows_with_fields(
+    parts: Sequence[Part], columns: Columns, separator: str | None, note: Note
+) -> Iterator[tuple[str, Row, dict[str, Any]]]:
+    """Each row with the record that it was made of. Each file may have its own layout, but all are for one task."""
     omissions = Omissions(note)
     first: tuple[str, str] | None = None
     for part in parts:
-        for where, row in to_rows(_records(part, columns, separator, note), columns, name_of([part]), omissions):
+        records = _records(part, columns, separator, note)
+        for where, row, fields in to_rows(records, columns, name_of([part]), omissions):
             if kind := kind_of_row(row):
                 first = first or (kind, where)
                 if kind != first[0]:
                     raise UserError(f"{where} is {_KINDS[kind]}, but {first[1]} is {_KINDS[first[0]]}. Train on one.")
-            yield where, row
+            yield where, row, fields
 
 
 def _records(part: Part, columns: Columns, separator: str | None, note: Note) -> Iterator[Record]:

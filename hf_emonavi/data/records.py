@@ -1,8 +1,12 @@
 """What every reader yields, the limits that all of them keep, and the JSON that any of them may hold."""
 
+import ast
+import contextlib
 import itertools
 import json
 import math
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +16,8 @@ MAX_ROW_CHARS = 1_000_000
 MAX_DOCUMENT_CHARS = 10_000_000
 MAX_PARSED_CHARS = 200_000_000  # For what is parsed in one piece: a .json file, or a workbook's table of strings.
 MAX_NESTING = 32
+# The end of an item in Python's notation, and the white space that NumPy writes after it in place of a comma.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(\s+(?=[-\w'"{[]))?""")
 
 Record = tuple[str, dict[str, Any]]
 """Where a record stands, for messages, and its fields."""
@@ -50,6 +56,43 @@ def parse_json(text: str, where: str, hint: str = "") -> Any:
     if any(map(_nests, level)):
         raise too_deep
     return value
+
+
+def structure(value: Any) -> Any:
+    """The list or object that a cell spells as JSON, or as Python, pandas or NumPy print it; or else the cell."""
+    if not isinstance(value, str) or not re.match(r"\s*[\[{]", value) or len(value) > MAX_ROW_CHARS:
+        return value
+    with contextlib.suppress(UserError):
+        return parse_json(value, "")
+    errors = (UserError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+    with contextlib.suppress(*errors), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They concern backslashes.
+        python = _ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value.strip())
+        return parse_json(json.dumps(ast.literal_eval(python)), "")
+    return value
+
+
+def as_written(fields: dict[str, Any]) -> str:
+    """A record as JSON. What JSON cannot hold becomes text, and a field past the limit on a cell becomes null."""
+
+    def typed(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {str(key): typed(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(typed, item))
+        if isinstance(item, Number) and len(item) < 100 and math.isfinite(float(item)):
+            return json.loads(item)
+        if isinstance(item, float) and not math.isfinite(item):
+            return None if math.isnan(item) else str(item)
+        return item if item is None or isinstance(item, int | float) else str(item)
+
+    def size(item: Any) -> int:
+        if _nests(item):
+            return sum(map(size, item.values() if isinstance(item, dict) else item))
+        return len(item) if isinstance(item, str | bytes) and not isinstance(item, Document) else 1
+
+    kept = {name: typed(value) if size(value) <= MAX_ROW_CHARS else None for name, value in fields.items()}
+    return json.dumps(kept, ensure_ascii=False).encode(errors="backslashreplace").decode()  # Escapes a lone surrogate.
 
 
 def as_json(value: Any, where: str) -> Any:

@@ -1,10 +1,7 @@
 """Turn records of any accepted layout into rows: a chat, a text, or a text with a label."""
 
-import ast
-import contextlib
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
@@ -18,7 +15,7 @@ from hf_emonavi.data.messages import (
     read_messages,
     read_tools,
 )
-from hf_emonavi.data.records import Note, Record, as_json, as_text, check_length, is_blank
+from hf_emonavi.data.records import Note, Record, as_json, as_text, check_length, is_blank, structure
 from hf_emonavi.errors import UserError
 
 MAX_NOTES = 50
@@ -39,10 +36,14 @@ class Row(_Parts, total=False):
     rejected: list[Message]  # The chat of `messages`, ending with a worse reply.
     pair: str  # A second text.
     labels: list[str]  # Any number of them, in place of `label`.
+    words: list[str]  # In place of `text`, with a tag for each.
+    tags: list[str]
 
 
 def kind_of_row(row: Row) -> str | None:
-    """One of "preference", "tagged", "chat", "labelled" and "text", unless the row is empty."""
+    """One of "preference", "tagged", "tokens", "chat", "labelled" and "text", unless the row is empty."""
+    if "words" in row:
+        return "tokens"
     if "rejected" in row or "labels" in row:
         return "preference" if "rejected" in row else "tagged"
     return "chat" if row["messages"] else "labelled" if row["label"] else "text" if row["text"] else None
@@ -66,31 +67,39 @@ class Omissions:
 
 def to_rows(
     records: Iterable[Record], columns: Columns, source: str, omissions: Omissions
-) -> Iterator[tuple[str, Row]]:
-    """Yield one row per record, with its place. The first record decides the layout."""
+) -> Iterator[tuple[str, Row, dict[str, Any]]]:
+    """Yield one row per record, between the record's place and its fields. The first record decides the layout."""
     names: set[str] = set()
     first: dict[str, str] = {}
     layout: dict[str, str] = {}
     for where, fields in records:
         if fields.keys() != names or not layout:  # In JSON, a row may leave out an optional field.
-            names, layout = set(fields), _layout(list(fields), columns, first, where)
+            names, layout = set(fields), _layout(fields, columns, first, where)
         first = first or layout
         for name, value in fields.items():
             if name not in layout.values() and not is_blank(value):
                 omissions.field(name, where)
         values = {part: (fields[name], f"{where}, field {name!r}") for part, name in layout.items()}
-        chat = _preference_row if "rejected" in layout else _chat_row
-        yield where, _text_row(values) if "text" in layout else chat(values, where, omissions)
+        if "words" in layout:
+            yield where, _token_row(values, where), fields
+        else:
+            chat = _preference_row if "rejected" in layout else _chat_row
+            yield where, _text_row(values) if "text" in layout else chat(values, where, omissions), fields
     if not first:
         raise UserError(f"{source} has no rows.")
 
 
-def _layout(names: list[str], columns: Columns, first: dict[str, str], where: str) -> dict[str, str]:
+def _layout(fields: dict[str, Any], columns: Columns, first: dict[str, str], where: str) -> dict[str, str]:
+    def aligned(*pair: str) -> bool:
+        words, tags = (structure(fields[name]) for name in pair)
+        return "words" in first or (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags))
+
+    names = list(fields)
     required = {part: name for part, name in first.items() if part not in OPTIONAL}
     for name in required.values():
         if name not in names:
             raise UserError(f"{where}: no field {name!r}, which the first row has. It has {listed(names)}.")
-    layout = columns.layout(names, where)
+    layout = columns.layout(names, where, aligned)
     if first and required.keys() != layout.keys() - OPTIONAL:
         raise UserError(f"{where}: its fields {listed(names)} are another layout than the first row's.")
     return layout
@@ -110,13 +119,27 @@ def _text_row(values: dict[str, tuple[Any, str]]) -> Row:
 
 
 def _label_list(value: Any, where: str) -> list[str] | None:
-    """A list, or in a table the text of one as JSON or pandas writes it."""
-    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'\d].*)?\]\s*""", value, re.DOTALL):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            value = json.loads(value) if value.lstrip("[ ").startswith('"') else ast.literal_eval(value.strip())
+    value = structure(value)
     if not isinstance(value, list):
         return None
     return [label for item in value if (label := as_text(item, where).strip())]
+
+
+def _token_row(values: dict[str, tuple[Any, str]], where: str) -> Row:
+    def items(value: Any, place: str) -> list[str]:
+        if not isinstance(value := structure(value), list) and as_text(value, place).strip():
+            raise UserError(f'{place}: expected a list such as ["a", "b"]; found {listed([as_text(value, place)])}.')
+        return [as_text(item, place) for item in value] if isinstance(value, list) else []
+
+    words, tags = items(*values["words"]), [tag.strip() for tag in items(*values["tags"])]
+    if not any(tags):
+        return Row(messages=[], text="", label="")
+    if len(words) != len(tags):
+        raise UserError(f"{where}: {len(words):,} words but {len(tags):,} tags. Each word needs one tag.")
+    if "" in tags:
+        raise UserError(f"{where}: the word {listed([words[tags.index('')]])} has no tag.")
+    check_length(sum(map(len, words + tags)), where)
+    return Row(messages=[], text="", label="", words=words, tags=tags)
 
 
 def _preference_row(values: dict[str, tuple[Any, str]], where: str, omissions: Omissions) -> Row:

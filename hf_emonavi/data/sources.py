@@ -14,15 +14,17 @@ from hf_emonavi.data.digests import code_digest, digest, digest_files
 from hf_emonavi.data.labels import classes
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.paths import File, Part
-from hf_emonavi.data.reading import NOTHING_TO_TRAIN, name_of, read_rows
+from hf_emonavi.data.reading import NOTHING_TO_TRAIN, name_of, rows_with_fields
+from hf_emonavi.data.records import as_written
 from hf_emonavi.data.rows import Row, kind_of_row
 from hf_emonavi.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 # A row is stored as JSON, since the arguments of tool calls have no fixed types. The notes that arose while it was
-# read are stored with it, so that a run which finds the cache repeats them.
-FEATURES = Features({name: Value("string") for name in ("row", "where", "label", "notes")})
+# read are stored with it, so that a run which finds the cache repeats them. "fields" is the user's own row.
+FEATURES = Features({name: Value("string") for name in ("row", "where", "label", "notes", "fields")})
+WRITTEN_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ def load_source(parts: Sequence[Part], columns: Columns, separator: str | None =
     key = digest([repr(contents), files, repr(columns), separator, code_digest()])
     arguments = {"parts": tuple(parts), "columns": columns, "separator": separator}
     try:
-        rows = Dataset.from_generator(_stored_rows, features=FEATURES, gen_kwargs=arguments, fingerprint=key)
+        rows = Dataset.from_generator(
+            _stored_rows, features=FEATURES, gen_kwargs=arguments, fingerprint=key, writer_batch_size=WRITTEN_AT_ONCE
+        )
     except DatasetGenerationError as error:
         if isinstance(error.__cause__, UserError | OSError):
             raise error.__cause__ from None
@@ -84,7 +88,13 @@ def mixed(sources: Sequence[Source], weights: Sequence[float]) -> Source:
 
 def _stored_rows(parts: Sequence[Part], columns: Columns, separator: str | None) -> Iterator[dict[str, Any]]:
     notes: list[str] = []
-    for where, row in read_rows(parts, columns, separator, notes.append):
+    for where, row, fields in rows_with_fields(parts, columns, separator, notes.append):
         text = json.dumps(row, ensure_ascii=False)
-        yield {"row": text, "where": where, "label": row["label"], "notes": "\n".join(notes)}
+        yield {
+            "row": text,
+            "where": where,
+            "label": row["label"],
+            "notes": "\n".join(notes),
+            "fields": as_written(fields),
+        }
         notes.clear()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_emonavi.data.layouts import listed
-from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Record
+from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Number, Record
 from hf_emonavi.errors import UserError
 
 HEADER_SEARCH_LINES = 20
@@ -88,8 +88,10 @@ def _sheet_rows(sheet: Any, note: Note | None) -> Iterator[Cells]:
     def shown(value: Any) -> str:
         if isinstance(value, datetime.datetime) and value.time() == datetime.time():
             return str(value.date())
-        if isinstance(value, bool | float):
-            return str(value).upper() if isinstance(value, bool) else f"{value:.15g}"  # Excel keeps 15 digits.
+        if isinstance(value, bool):
+            return str(value).upper()
+        if isinstance(value, int | float):
+            return Number(f"{value:.15g}" if isinstance(value, float) else value)  # Excel keeps 15 digits.
         return "" if value is None else str(unescape(str(value))).replace("\r\n", "\n")
 
     sheet.reset_dimensions()  # Some programs state too small a size, and the rows beyond it would be skipped.
