@@ -1,17 +1,20 @@
 """Data that a caller holds in memory. It is written to the cache of `datasets`, and then read as any file is."""
 
+import decimal
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy
 import pandas
 
 from hf_emonavi.data.digests import digest_files
+from hf_emonavi.data.records import check_names
 from hf_emonavi.errors import UserError
 
 
@@ -26,6 +29,10 @@ def as_files(data: Any, flag: str) -> list[str] | None:
     partial = Path(tempfile.mkdtemp(dir=cache))
     try:
         if isinstance(data, datasets.Dataset | datasets.DatasetDict):
+            if isinstance(data, datasets.DatasetDict):
+                data = datasets.DatasetDict({key: split for key, split in data.items() if len(split)})
+            if not len(data):
+                raise UserError(f"The {'data' if name == 'data' else 'held-out data'} has no rows.")
             data.save_to_disk(str(partial / name))  # Which keeps the names of its classes, and its splits.
         else:
             _write_rows(data, partial / (name := f"{name}.jsonl"))
@@ -43,7 +50,9 @@ def as_files(data: Any, flag: str) -> list[str] | None:
 
 def _write_rows(rows: Any, path: Path) -> None:
     if isinstance(rows, pandas.DataFrame):
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+        check_names(names := list(map(str, rows.columns)), "The DataFrame")
+        columns = [_cells(column) for _, column in rows.items()]
+        rows = (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
     if isinstance(rows, Mapping | datasets.IterableDataset) or not isinstance(rows, Iterable):
         raise UserError(
             f"The data must be paths, a list of dicts, a Dataset or a DataFrame; got {type(rows).__name__}."
@@ -58,8 +67,19 @@ def _write_rows(rows: Any, path: Path) -> None:
                 raise UserError(f"Row {number} of the data: {error}") from None
 
 
+def _cells(column: Any) -> Iterator[Any]:
+    """A float32 stays one, since as a Python float 19.99 would be 19.989999771118164."""
+    narrow = column.dtype.kind == "f" and column.dtype.itemsize < 8
+    cells = column.to_numpy(f"f{column.dtype.itemsize}", na_value=numpy.nan) if narrow else column.astype(object)
+    return (None if missing else cell for cell, missing in zip(cells, column.isna(), strict=True))
+
+
 def _plain(value: Any) -> Any:
-    """NumPy's arrays and numbers, and dates, as a DataFrame holds them."""
+    """NumPy's arrays and numbers, decimals and dates, as a DataFrame holds them."""
+    if isinstance(value, numpy.ndarray | numpy.floating) and value.dtype.kind == "f":
+        return value.astype(str).astype(float).tolist()
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()

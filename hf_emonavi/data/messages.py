@@ -2,17 +2,21 @@
 
 import itertools
 import json
+import re
 from collections.abc import Callable
 from typing import Any, TypedDict
 
 from hf_emonavi.data.layouts import listed, plain
-from hf_emonavi.data.records import as_json, as_text, is_blank, parse_json
+from hf_emonavi.data.records import as_json, as_text, is_blank, parse_json, structure
 from hf_emonavi.errors import UserError
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 ROLES |= {"function": "tool", "observation": "tool", "ipython": "tool", "function_call": "assistant"}
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+# What opens a turn in a transcript: in HH-RLHF's style, and in Glaive's.
+_SPEAKERS = (r"(?:^\s*|\n\n)(Human|Assistant):", r"(?<!\S)(SYSTEM|USER|ASSISTANT|FUNCTION RESPONSE):")
 MAX_MESSAGES = 1_000  # Each reply is rendered with all that precedes it.
 
 Ignore = Callable[[str, str], None]
@@ -47,7 +51,9 @@ def is_reply(message: Message) -> bool:
 
 
 def read_messages(value: Any, where: str, ignore: Ignore) -> list[Message]:
-    if isinstance(value, str):  # A table can hold a chat only as JSON.
+    if is_transcript(value):
+        value = _transcript(value)
+    elif isinstance(value := structure(value), str):  # A table can hold a chat only as text.
         value = parse_json(value, where) if value.strip() else None
     if value is None:
         return []
@@ -63,8 +69,36 @@ def is_message_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in value)
 
 
+def as_message_list(value: Any) -> list[Any] | None:
+    """The messages, if a prompt or a response is one or several, or in a table the text of them."""
+    if is_message_list(value):
+        return list(value)
+    items = [value] if isinstance(value := structure(value), dict) else value
+    if not isinstance(items, list) or not items:
+        return None
+    for item in map(structure, items):  # An answer in JSON may well have a 'role' or a 'from'.
+        speaker = item.get("role", item.get("from")) if isinstance(item, dict) else None
+        if plain(str(speaker)) not in ROLES or not {"content", "value", "tool_calls"} & item.keys():
+            return None
+    return items
+
+
+def is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"\s*(Human|USER|SYSTEM):", value))
+
+
+def refuse_media(name: str, where: str) -> None:
+    if plain(name) in MEDIA:
+        raise UserError(
+            f"{where}: only text can be trained, not {name!r}. To train on the text alone, remove {name!r}."
+        )
+
+
 def read_content(value: Any, where: str, thoughts: list[str] | None = None) -> str:
     """Text, or a list of OpenAI's text parts. Parts of reasoning are added to `thoughts`, where there can be any."""
+    if isinstance(value, str) and isinstance(parts := structure(value), list):  # A table holds the parts as text.
+        typed = all(isinstance(part, dict) and len(part) <= 2 and "type" in part for part in parts)
+        value = parts if typed and any(part["type"] == "text" and "text" in part for part in parts) else value
     if not isinstance(value, list):
         return as_text(value, where)
     texts = []
@@ -83,7 +117,7 @@ def read_content(value: Any, where: str, thoughts: list[str] | None = None) -> s
 
 def read_tools(value: Any, where: str) -> list[dict[str, Any]]:
     """The schemas, each wrapped as `{"type": "function", "function": ...}`."""
-    tools = as_json(value, where) or []
+    tools = as_json(structure(value), where) or []
     if not isinstance(tools, list):
         raise UserError(f"{where}: expected a list of tools.")
     wrapped = []
@@ -119,6 +153,18 @@ def link_calls(messages: list[Message]) -> None:
         messages[at + 1 : at + 1 + len(answered)] = [answered[number] for number in sorted(answered)]
 
 
+def _transcript(text: str) -> list[dict[str, str]]:
+    """A chat that is written as one text. A speaker who goes on is still in the same turn."""
+    pieces = re.split(_SPEAKERS[not text.lstrip().startswith("Human")], text)
+    turns: list[dict[str, str]] = []
+    for speaker, said in zip(pieces[1::2], pieces[2::2], strict=True):
+        role, said = plain(speaker).split()[0], said.strip().removesuffix("<|endoftext|>").rstrip()
+        if turns and turns[-1]["role"] == role != "function":
+            said = f"{turns.pop()['content']}\n\n{said}".strip()
+        turns.append({"role": role, "content": said})
+    return turns
+
+
 def _message(value: Any, where: str, ignore: Ignore) -> Message:
     if isinstance(value, str) and value.lstrip().startswith("{"):  # `datasets` stores unlike messages as JSON.
         value = parse_json(value, where)
@@ -143,6 +189,7 @@ def _message(value: Any, where: str, ignore: Ignore) -> Message:
         message = Message(role=ROLES[spoken], content=read_content(content, where))
     for name, field in fields.items():
         if not is_blank(field):
+            refuse_media(name, where)
             ignore(f"The field {listed([name])} of {message['role']} messages is ignored", where)
     return message
 
@@ -156,7 +203,7 @@ def _reply(content: Any, fields: dict[str, Any], where: str) -> Message:
     for name in ("tool_calls", "function_call"):
         calls = as_json(fields.pop(name, None), f"{where}, {name!r}") or []
         for call in calls if isinstance(calls, list) else [calls]:
-            message.setdefault("tool_calls", []).append(_call(call, f"{where}, {name!r}"))
+            message.setdefault("tool_calls", []).append(read_call(call, f"{where}, {name!r}"))
     for name in ("weight", "train", "training"):
         weight = plain(as_text(fields.pop(name, None), f"{where}, {name!r}"))
         if weight in ("0", "0.0", "false"):
@@ -166,7 +213,7 @@ def _reply(content: Any, fields: dict[str, Any], where: str) -> Message:
     return message
 
 
-def _call(call: Any, where: str) -> Call:
+def read_call(call: Any, where: str) -> Call:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise UserError(f"{where}: expected a call with a 'name' and 'arguments'.")
@@ -181,7 +228,7 @@ def _result(content: Any, fields: dict[str, Any], where: str) -> Message:
     parts = isinstance(content, list) and content and all(isinstance(p, dict) and "text" in p for p in content)
     if isinstance(content, dict | list) and not (parts and all(part.keys() <= {"type", "text"} for part in content)):
         content = json.dumps(as_json(content, where), ensure_ascii=False)
-    message = Message(role="tool", content=read_content(content, where))
+    message = Message(role="tool", content=(read_content if isinstance(content, list) else as_text)(content, where))
     if call_id := as_text(fields.pop("tool_call_id", None), where):
         message["tool_call_id"] = call_id
     if name := as_text(fields.pop("name", None), where):

@@ -27,6 +27,10 @@ class File:
     path: Path
     whole: bool = False  # It is one document.
 
+    @property
+    def name(self) -> str:
+        return _shown(self.path)
+
 
 @dataclass(frozen=True)
 class Split:
@@ -44,10 +48,10 @@ def find_parts(options: DataOptions, note: Note) -> tuple[list[Part], list[Part]
     if options.dataset_name is not None:
         found = {options.dataset_name: dataset_splits(options.dataset_name, config)}
     else:
-        found = {str(path): _path_splits(path, config, note) for path in _expand(options.train_file or [])}
+        found = {_shown(path): _path_splits(path, config, note) for path in _expand(options.train_file or [])}
     held_out: list[Part] = []
     for path in _expand(options.eval_file or []):
-        held_out += _choose(_path_splits(path, None, note), (path.is_dir() and wanted) or "train", str(path))
+        held_out += _choose(_path_splits(path, None, note), (path.is_dir() and wanted) or "train", _shown(path))
     train: list[Part] = []
     for name, splits in found.items():
         used = [options.dataset_train_split]
@@ -65,10 +69,17 @@ def find_parts(options: DataOptions, note: Note) -> tuple[list[Part], list[Part]
     return train, held_out
 
 
+def _shown(path: Path) -> str:
+    """Data that was given in memory is read from a file in the cache, of which the user knows nothing."""
+    cached = re.search(r"/emonavi/((data|held-out)(\.jsonl)?)-[0-9a-f]{16}/\1$", path.as_posix())
+    return str(path) if not cached else "the data" if cached[2] == "data" else "the held-out data"
+
+
 def _choose(splits: Splits, split: str, name: str) -> list[Part]:
     if split not in splits:
+        flags = "--dataset_train_split and --dataset_eval_split"
         hint = " To read a folder's files whatever their names, give a pattern such as FOLDER/*." * os.path.isdir(name)
-        raise UserError(f"{name} has no split {split!r}. It has {', '.join(splits)}.{hint}")
+        raise UserError(f"{name} has no split {split!r}. It has {', '.join(splits)}. Choose with {flags}.{hint}")
     return splits[split]
 
 
@@ -89,7 +100,7 @@ def _expand(names: Sequence[str]) -> Iterator[Path]:
 def dataset_splits(name: str, config: str | None) -> Splits:
     from hf_emonavi.data.arrow import load_splits  # Slow to import.
 
-    splits = load_splits(name, config)
+    splits, name = load_splits(name, config), _shown(Path(name)) if os.path.isdir(name) else name
     return {key: [Split(name if len(splits) == 1 else f"{name} ({key})", split)] for key, split in splits.items()}
 
 

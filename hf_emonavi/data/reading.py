@@ -5,9 +5,10 @@ from typing import Any
 
 from hf_emonavi.data.files import read_records
 from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.omissions import Omissions
 from hf_emonavi.data.paths import File, Part
 from hf_emonavi.data.records import Note, Record
-from hf_emonavi.data.rows import Omissions, Row, kind_of_row, to_rows
+from hf_emonavi.data.rows import Row, kind_of_row, to_rows
 from hf_emonavi.errors import UserError
 
 NOTHING_TO_TRAIN = "nothing to train on, as every row has an empty prompt, response, text or label."
@@ -16,7 +17,7 @@ _KINDS |= {"tagged": "a text with a list of labels", "preference": "a pair of re
 
 
 def name_of(parts: Sequence[Part]) -> str:
-    first = str(parts[0].path) if isinstance(parts[0], File) else parts[0].name
+    first = parts[0].name
     return first if len(parts) == 1 else f"{first} and {len(parts) - 1:,} more"
 
 
@@ -42,8 +43,15 @@ def rows_with_fields(
 
 
 def _records(part: Part, columns: Columns, separator: str | None, note: Note) -> Iterator[Record]:
-    if isinstance(part, File):
-        return read_records(part.path, columns.accepts, separator, note, part.whole)
-    from hf_emonavi.data.arrow import split_records
+    if not isinstance(part, File):
+        from hf_emonavi.data.arrow import split_records
 
-    return split_records(part.dataset, part.name)
+        yield from split_records(part.dataset, part.name)
+        return
+    line = f"{part.path}, line"
+    row = line if part.name == str(part.path) else f"{part.name}, row"
+    try:
+        for where, fields in read_records(part.path, columns.accepts, separator, note, part.whole):
+            yield where.replace(line, row), fields
+    except UserError as error:
+        raise UserError(str(error).replace(line, row)) from None

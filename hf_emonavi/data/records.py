@@ -7,6 +7,7 @@ import json
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,9 +40,16 @@ class Document(str):
 
 def parse_json(text: str, where: str, hint: str = "") -> Any:
     """Parse JSON, keeping each number as the text that was typed."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs) and (twice := [name for name, value in pairs if value != fields[name]]):
+            raise UserError(f"{where}: an object has two values for {twice[0][:40]!r}. Keep one.")
+        return fields
+
     too_deep = UserError(f"{where}: lists and objects are nested more than {MAX_NESTING} deep.")
     try:
-        value = json.loads(text, parse_int=Number, parse_float=Number)
+        value = json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if "\n" in text.rstrip() else f"character {error.pos + 1}"
         raise UserError(f"{where}: not valid JSON at {place} ({error.msg}). {hint}".rstrip()) from None
@@ -126,6 +134,12 @@ def as_text(value: Any, where: str) -> str:
     except UnicodeEncodeError as error:
         raise UserError(f"{where}: character {error.start + 1} is half of a Unicode surrogate pair.") from None
     return str(value)
+
+
+def check_names(names: Sequence[str], where: str) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise UserError(f"{where}: the header names {name!r} more than once.")
 
 
 def check_length(length: int, where: str, limit: int = MAX_ROW_CHARS) -> None:

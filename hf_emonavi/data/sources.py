@@ -1,5 +1,6 @@
 """Load the rows of files or of a dataset's split into a memory-mapped, cached `Dataset`."""
 
+import itertools
 import json
 import logging
 from collections import Counter
@@ -11,8 +12,8 @@ from datasets import Dataset, Features, Value, concatenate_datasets
 from datasets.exceptions import DatasetGenerationError
 
 from hf_emonavi.data.digests import code_digest, digest, digest_files
-from hf_emonavi.data.labels import classes
-from hf_emonavi.data.layouts import Columns
+from hf_emonavi.data.labels import check_repeats, classes, label_key
+from hf_emonavi.data.layouts import Columns, listed
 from hf_emonavi.data.paths import File, Part
 from hf_emonavi.data.reading import NOTHING_TO_TRAIN, name_of, rows_with_fields
 from hf_emonavi.data.records import as_written
@@ -40,17 +41,41 @@ class Source:
 
     def identity(self) -> str:
         """The same for the same rows, whatever the file's name, format or line ends."""
-        return f"{len(self.rows)} rows with digest {digest(self.each())}"
+        rows = ({key: value for key, value in row.items() if key not in ("skipped", "classes")} for row in self.each())
+        return f"{len(self.rows)} rows with digest {digest(rows)}"
 
     def kind(self) -> str:
         """That of the first row, as `kind_of_row` names it."""
         if (kind := next(filter(None, map(kind_of_row, self.each())), None)) is None:
-            raise UserError(f"{self.name}: {NOTHING_TO_TRAIN}")
+            reason = next((row["skipped"] for row in self.each() if "skipped" in row), None)
+            raise UserError(f"{self.name}: {f'nothing to train on, as {reason}.' if reason else NOTHING_TO_TRAIN}")
         return kind
 
-    def labels(self) -> list[str]:
-        """The names of the classes; none unless the rows are labelled."""
-        return classes(Counter(filter(None, self._cells("label"))), self.name) if self.kind() == "labelled" else []
+    def labels(self, as_they_are: bool = False) -> list[str]:
+        """The classes of the texts or words. Labels that make no sense are refused, unless `as_they_are`."""
+        if (kind := self.kind()) == "labelled":
+            return classes(Counter(filter(None, self._cells("label"))), self.name, as_they_are)
+        counts, shared = Counter[str](), None
+        for row in filter(kind_of_row, self.each()) if kind in ("tagged", "tokens") else ():
+            own = row.get("labels", row.get("tags", []))
+            counts.update(own)
+            counts.update(dict.fromkeys(row.get("classes", ()), 0))
+            shared = set(map(label_key, own)) if shared is None else shared and shared & set(map(label_key, own))
+        if shared is not None and not as_they_are:
+            used = {label_key(label) for label, count in counts.items() if count}
+            if not used or (len(used) == 1 if kind == "tokens" else shared == used):
+                said = (
+                    f"every row has the same labels, {listed(sorted(used))}"
+                    if used
+                    else "every row's list of labels is empty"
+                )
+                raise UserError(f"{self.name}: {said}, so there is nothing to learn.")
+            if shared and kind == "tagged":
+                logger.warning(
+                    "%s: every row has %s, so the model will always give it.", self.name, listed(sorted(shared))
+                )
+            check_repeats(+counts, self.name)
+        return classes(counts, self.name, as_they_are=True)
 
     def _cells(self, name: str) -> Iterator[str]:
         for batch in self.rows.select_columns(name).with_format("arrow").iter(1000):
@@ -88,13 +113,15 @@ def mixed(sources: Sequence[Source], weights: Sequence[float]) -> Source:
 
 def _stored_rows(parts: Sequence[Part], columns: Columns, separator: str | None) -> Iterator[dict[str, Any]]:
     notes: list[str] = []
-    for where, row, fields in rows_with_fields(parts, columns, separator, notes.append):
-        text = json.dumps(row, ensure_ascii=False)
-        yield {
-            "row": text,
+    stored = (
+        {
+            "row": json.dumps(row, ensure_ascii=False),
             "where": where,
             "label": row["label"],
-            "notes": "\n".join(notes),
             "fields": as_written(fields),
         }
+        for where, row, fields in rows_with_fields(parts, columns, separator, notes.append)
+    )
+    for one, _ in itertools.pairwise(itertools.chain(stored, [{}])):  # One behind, as some notes follow the last row.
+        yield one | {"notes": "\n".join(notes)}
         notes.clear()

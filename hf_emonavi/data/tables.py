@@ -3,6 +3,7 @@
 import csv
 import datetime
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_emonavi.data.layouts import listed
-from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Number, Record
+from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Number, Record, check_names
 from hf_emonavi.errors import UserError
 
 HEADER_SEARCH_LINES = 20
 SEPARATORS = (",", ";", "\t", "|")
 MAX_SHEET_BYTES = 2_000_000_000  # A sheet is streamed; the other parts of a workbook are parsed in one piece.
+MAX_ROW_BYTES = 30_000_000  # Of XML, since one row or one string is parsed in one piece too.
 
 Cells = Sequence[str]
 
@@ -70,7 +72,9 @@ def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[
                 numbered = enumerate(_sheet_rows(sheet, lambda said: note(f"{path}: {said}")), 1)
                 rows = itertools.islice(numbered, headers[sheet], None)
                 yield from _records(((f"{path}, row {number}", cells) for number, cells in rows), note)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:  # Broken XML is a SyntaxError.
+    except UserError:
+        raise
+    except Exception as error:  # What openpyxl raises depends on which part of the file is broken.
         raise UserError(f"{path}: not a readable Excel workbook: {error}") from None
 
 
@@ -80,6 +84,17 @@ def _check_unpacked_size(path: Path) -> None:
             limit = MAX_SHEET_BYTES if part.filename.startswith("xl/worksheets/sheet") else MAX_PARSED_CHARS
             if part.file_size > limit:
                 raise UserError(f"{path}: {part.filename} unpacks to more than {limit:,} bytes. Save it as CSV.")
+            if part.file_size > MAX_ROW_BYTES and re.search(r"worksheets/|sharedStrings", part.filename):
+                with archive.open(part) as file:
+                    unbroken = 0
+                    while block := file.read(1 << 16):
+                        unbroken = (
+                            0
+                            if re.search(rb"</(\w+:)?(row|si)>|<(\w+:)?row [^<>]*/>", block)
+                            else unbroken + len(block)
+                        )
+                        if unbroken > MAX_ROW_BYTES:
+                            raise UserError(f"{path}: {part.filename} has a row of more than {MAX_ROW_BYTES:,} bytes.")
 
 
 def _sheet_rows(sheet: Any, note: Note | None) -> Iterator[Cells]:
@@ -164,8 +179,7 @@ def _records(rows: Iterable[tuple[str, Cells]], note: Note, separator: str | Non
     rows = iter(rows)
     where, header = next(rows, ("", []))
     named = _filled(header)
-    if len(set(named)) < len(named):
-        raise UserError(f"{where}: the header names {max(named, key=named.count)!r} more than once.")
+    check_names(named, where)
     unnamed_noted = False
     for where, cells in rows:
         if not _filled(cells):

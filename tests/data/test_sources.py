@@ -110,12 +110,13 @@ def test_spellings_of_a_label_are_one_class_and_a_trained_head_keeps_its_numbers
 
 
 def test_quantities_are_not_classes(log):
+    log.set_level(logging.INFO, "hf_emonavi.data")
     for counts in ({f"{n / 7:.3f}": 50 for n in range(30)}, {str(100 * n): 1 for n in range(30)}):
         with pytest.raises(UserError, match="30 different numbers"):
             classes(counts, "a")
     assert len(classes({str(n): 50 for n in range(77)}, "a")) == 77
     assert len(classes({"0.5": 9, "1.5": 9}, "a")) == 2
-    assert "trained as classes" in log.text
+    assert "are classes, in no order" in log.text
 
 
 def test_rows_that_share_their_opening_stay_on_one_side_of_the_split(tmp_path):
