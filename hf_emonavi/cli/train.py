@@ -1,12 +1,16 @@
-"""`emonavi lora`, `full` and `layered`: flags to a call of `finetune()`."""
+"""`emonavi lora`, `full` and `layered`: from flags to a run and its exit status."""
 
 import functools
 import gc
 import importlib
+import shlex
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from hf_emonavi import console
+
+LEARNT_NOTHING = 3  # The exit status.
 # What most runs need, on one screen. A test checks that each flag exists.
 FLAGS = {
     "--model_name_or_path MODEL": "a Hub name or a folder",
@@ -18,6 +22,7 @@ FLAGS = {
     "--prompt_column, --response_column": "for a table with other names; or --text_column, --label_column",
     "--chat_template FILE": "in place of the model's",
     "--max_length N": "the most tokens in an example",
+    "--metric NAME": "exact, number, json, wer, or your own FILE.py:NAME",
     "--time_limit 30m": "save the best so far after this long",
     "--max_steps N, --num_train_epochs N": "a fixed length, in place of the automatic stop",
     "--per_device_train_batch_size N": "default: 8",
@@ -63,26 +68,29 @@ def run(recipe: str, argv: Sequence[str]) -> int:
         raise SystemExit(0 if argv else 2)
     _import_libraries()
     from hf_emonavi.engines.launch import launch
-    from hf_emonavi.recipes.finetune import finetune
+    from hf_emonavi.recipes.finetune import run_recipe
     from hf_emonavi.recipes.layered import plan_stages
     from hf_emonavi.training.options import parse, parse_stages
 
     argv = ["--help" if word == "--help-all" else word for word in argv]
     values, stages = parse_stages(argv) if recipe == "layered" else (parse(recipe, argv), None)
     if stages:
-        method = {"method": values.pop("method")} if "method" in values else {}  # The keyword names the recipe.
-        stages = [method | stage for stage in stages]
         plan_stages(values, stages)
     if (status := launch(recipe, argv, _first_stage(values, stages) if stages else values)) is not None:
         return status
+    again = ["emonavi", recipe, *argv, *["--overwrite_output_dir", "false"] * bool(values.get("overwrite_output_dir"))]
+    with console.quiet_libraries():
+        return status_of(lambda: run_recipe(recipe, values, stages, shlex.join(again)))
+
+
+def status_of(make_result: Callable[[], Any]) -> int:
     try:
-        finetune(method=recipe, stages=stages, **values)  # type: ignore[arg-type]
+        return 0 if make_result().metrics.get("learnt", True) else LEARNT_NOTHING
     except SystemExit as stop:
         return int(stop.code or 0)
-    return 0
 
 
 def _first_stage(shared: dict[str, Any], stages: list[dict[str, Any]]) -> dict[str, Any]:
     """Its settings, with the method that needs the most memory in any stage."""
     values = {key: value for key, value in (shared | stages[0]).items() if key != "name"}
-    return values | ({"method": "full"} if any(stage.get("method") == "full" for stage in stages) else {})
+    return values | ({"method": "full"} if any((shared | stage).get("method") == "full" for stage in stages) else {})

@@ -1,10 +1,13 @@
-"""What `generate`, `chat` and `eval` share."""
+"""What `data`, `eval`, `generate` and `chat` share."""
 
 import argparse
+import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from hf_emonavi import console
+from hf_emonavi.data.options import COLUMNS, READING, DataOptions
 from hf_emonavi.errors import UserError, require_at_least
 
 
@@ -12,6 +15,26 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN_OR_MODEL", help="a run's folder or checkpoint, or any model or adapter")
     parser.add_argument("--model_name_or_path", help="where an adapter's base is, if not where the adapter says")
     parser.add_argument("--trust_remote_code", action="store_true", help="run the code that a model brings with it")
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser, more: Sequence[str] = ()) -> None:
+    """Each is None unless it is given, as a run's own way of reading rows is the default."""
+    for entry in dataclasses.fields(DataOptions):
+        if entry.name in (*COLUMNS, *READING, "separator", "chat_template", *more):
+            switch = {"nargs": "?", "const": True, "type": _boolean}
+            kind: Any = {bool: switch, bool | None: switch, int | None: {"type": int}, float | None: {"type": float}}
+            parser.add_argument(f"--{entry.name}", help=entry.metadata["help"], **kind.get(entry.type, {}))
+
+
+def _boolean(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("expected true or false")
+    return word.lower() == "true"
+
+
+def reading_flags(args: argparse.Namespace) -> dict[str, Any]:
+    given = {key: value for key, value in vars(args).items() if value is not None}
+    return {key: value for key, value in given.items() if hasattr(DataOptions, key) and key != "eval_file"}
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -53,9 +76,10 @@ class Responder:
         return self._model
 
     def __call__(self, prompts: list[Any], stream: bool = False) -> list[Any]:
-        from hf_emonavi.tasks.task import Decoding
+        from hf_emonavi.models.generation import Decoding
 
-        decoding = Decoding(self.chats, self._args.max_new_tokens, self._args.temperature, show if stream else None)
+        args, limit = self._args, self.trained.record.settings.get("max_length")
+        decoding = Decoding(self.chats, args.max_new_tokens, args.temperature, show if stream else None, limit)
         return self.trained.task.respond(self.load(), self.trained.tokenizer, prompts, decoding)
 
 

@@ -1,56 +1,39 @@
-"""Gather examples into batches, and share a batch's rows among passes through the model."""
+"""Gather examples into batches, and share a batch's rows among micro-batches."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from hf_emonavi.data.tokens import IGNORED
+from hf_emonavi.data.tokens import IGNORED, Example
 
-Example = Mapping[str, list[int]]
 SIZES_PER_DOUBLING = 5  # Rounding up to one of these sizes adds 7% on average.
 
 
 @dataclass(frozen=True)
-class Collator:
-    """Pads on the right and masks by position, so that an EOS that doubles as the pad token keeps its label."""
+class Padding:
+    """Pads rows into a tensor. The mask goes by position, so an EOS that doubles as the pad token keeps its label."""
 
-    pad_token_id: int
-    classify: bool = False  # Each example then has one label, not one per token.
+    token: int
+    rounded_to: float = 0  # Widths up to this one are rounded up to a few sizes.
 
-    def __call__(self, examples: Sequence[Example], width: int = 0) -> dict[str, torch.Tensor]:
-        width = max(width, *(len(example["input_ids"]) for example in examples))
+    def __call__(self, rows: Sequence[Sequence[int]], value: int, left: bool = False) -> torch.Tensor:
+        longest = max(map(len, rows))
+        width = max(longest, int(min(round_up(longest, 16), self.rounded_to)))
+        return torch.tensor(
+            [[value] * (width - len(row)) + [*row] if left else [*row] + [value] * (width - len(row)) for row in rows]
+        )
 
-        def padded(rows: list[list[int]], value: int, single: bool = False) -> torch.Tensor:
-            return torch.tensor([row[0] if single else row + [value] * (width - len(row)) for row in rows])
-
-        return {
-            "input_ids": padded([example["input_ids"] for example in examples], self.pad_token_id),
-            "attention_mask": padded([[1] * len(example["input_ids"]) for example in examples], 0),
-            "labels": padded([example["labels"] for example in examples], IGNORED, self.classify),
-        }
+    def inputs(self, rows: Sequence[Sequence[int]], left: bool = False) -> dict[str, torch.Tensor]:
+        mask = self([[1] * len(row) for row in rows], 0, left)
+        return {"input_ids": self(rows, self.token, left), "attention_mask": mask}
 
 
 def trained_tokens(example: Example) -> int:
     return len(example["labels"]) - int(example["labels"].count(IGNORED))
-
-
-class Rows:
-    """Examples that stay on the host while their batch goes to the device, so that planning never waits for it."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples = list(examples)
-
-
-def gather_rows(examples: Sequence[Example]) -> dict[str, Any]:
-    """A batch with no padding. Trainer counts rows, tokens and labels in its tensors."""
-    flat = {name: np.concatenate([example[name] for example in examples]) for name in ("input_ids", "labels")}
-    lengths = torch.tensor([len(example["input_ids"]) for example in examples])
-    return {"lengths": lengths, **{name: torch.from_numpy(ids) for name, ids in flat.items()}, "rows": Rows(examples)}
 
 
 def round_up(tokens: int, multiple: int = 8) -> int:

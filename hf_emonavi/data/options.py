@@ -1,7 +1,7 @@
 """The flags that name the data and say how to read it."""
 
-import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,9 @@ from hf_emonavi.data.tables import read_separator
 from hf_emonavi.errors import UserError, require_at_least
 
 MOST_REPEATS = 100
+CHAT_COLUMNS = ("prompt_column", "response_column")
+COLUMNS = (*CHAT_COLUMNS, "text_column", "label_column", "pair_column")
+READING = ("label_separator", "regression", "dpo_beta", "max_length", "last_turn_only")
 
 
 def option(default: Any, description: str) -> Any:
@@ -20,7 +23,7 @@ def _files(description: str) -> dict[str, str]:
     return {"help": description, "action": "extend", "metavar": "FILE"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataOptions:
     train_file: list[str] | None = field(
         default=None, metadata=_files("Files, patterns or folders: JSON, tables, workbooks, texts or datasets.")
@@ -40,7 +43,8 @@ class DataOptions:
     text_column: str | None = option(None, "A column of text: all of it is learned, unless there is a label.")
     label_column: str | None = option(None, "The column of class names, to train a classifier.")
     pair_column: str | None = option(None, "The column of second texts, to classify pairs, unless it has a usual name.")
-    regression: bool = option(False, "The labels are quantities. It is assumed if they are many different numbers.")
+    label_separator: str | None = option(None, "What parts several labels in one cell, such as '|'.")
+    regression: bool | None = option(None, "Whether the labels are quantities. (default: if they are many numbers)")
     dpo_beta: float | None = option(
         None, "For chosen and rejected replies: higher stays nearer the start. (default: 0.1)"
     )
@@ -53,7 +57,6 @@ class DataOptions:
     last_turn_only: bool = option(False, "Train only the replies to each chat's last user message.")
 
     def __post_init__(self) -> None:
-        self.train_file, self.eval_file = _names(self.train_file), _names(self.eval_file)
         if (self.train_file is None) == (self.dataset_name is None):
             raise UserError("Name the training data with either --train_file or --dataset_name.")
         if self.train_weights is not None:
@@ -61,23 +64,13 @@ class DataOptions:
                 raise UserError(f"--train_weights needs one number for each name after --train_file, so {count}.")
             if not all(0 < weight <= MOST_REPEATS for weight in self.train_weights):
                 raise UserError(f"Each of --train_weights must be above 0 and at most {MOST_REPEATS}.")
-        self.separator = read_separator(self.separator)
+        object.__setattr__(self, "separator", read_separator(self.separator))
         if self.dpo_beta is not None and not 0 < self.dpo_beta < float("inf"):
             raise UserError(f"--dpo_beta must be above 0; got {self.dpo_beta}.")
         require_at_least(2, max_length=self.max_length)
 
     def columns(self) -> Columns:
-        return Columns(self.prompt_column, self.response_column, self.text_column, self.label_column, self.pair_column)
-
-    def identity(self) -> dict[str, Any]:
-        """The flags that must stay the same for a run to be continued, besides those that shape its rows."""
-        return {
-            "--shard": self.shard,
-            "--train_weights": self.train_weights,
-            "--last_turn_only": self.last_turn_only,
-            "--regression": self.regression,
-            "--dpo_beta": self.dpo_beta,
-        }
+        return Columns(*(getattr(self, key) for key in (*COLUMNS, "label_separator")))
 
     def shard_of(self) -> tuple[int, int]:
         match = re.fullmatch(r"(\d+)/(\d+)", self.shard or "1/1")
@@ -86,6 +79,11 @@ class DataOptions:
         return int(match[1]), int(match[2])
 
 
-def _names(given: Any) -> list[str] | None:
-    """A caller in Python may give one path for a list."""
-    return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given or [])] or None
+def remembered(recorded: dict[str, Any], given: dict[str, Any], also: Sequence[str] = ()) -> dict[str, Any]:
+    """`given`, on top of the way in which a run read its rows. A given column outdoes any that conflict."""
+    kept = {key: value for key, value in recorded.items() if key in (*COLUMNS, *READING, *also)}
+    named = {key: value for key, value in given.items() if key in COLUMNS}
+    for key in COLUMNS if named else ():
+        if kept.get(key) in named.values() or (key in CHAT_COLUMNS) != (next(iter(named)) in CHAT_COLUMNS):
+            kept.pop(key, None)
+    return kept | given

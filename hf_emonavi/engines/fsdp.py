@@ -1,14 +1,94 @@
-"""Resuming under FSDP2, whose loader fills only the buffers that the new optimizer would have by itself."""
+"""FSDP2."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate.utils import is_torch_version
+from torch import Tensor
 
+from hf_emonavi.control.options import Options
+from hf_emonavi.engines import resharding
+from hf_emonavi.engines.engine import Engine
+from hf_emonavi.errors import UserError
 from hf_emonavi.optim import EmoNavi, stored
+from hf_emonavi.substitution import substituted
+
+_DECISIVE = ("betas", "automatic")  # the entries of a group that its buffers depend on
+
+
+class Fsdp(Engine):
+    sharded = True
+
+    @property
+    def name(self) -> str:
+        return "FSDP"
+
+    def check_optimizer(self, trainer: Any, options: Options) -> None:
+        if trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError("EmoNAVI does not support FSDP1. Set fsdp_version to 2.")
+        super().check_optimizer(trainer, options)
+
+    @contextlib.contextmanager
+    def training(self, trainer: Any, emonavi: bool) -> Iterator[None]:
+        """Accelerate makes one unit of the input and output embeddings, which fails where more modules share their
+        weight, as in T5. If it finds none, the root's unit takes them all."""
+        stock = trainer.accelerator.prepare
+
+        def prepare(*args: Any, **kwargs: Any) -> Any:
+            names = collections.Counter(param for _, param in trainer.model.named_parameters(remove_duplicate=False))
+            hidden = ("get_input_embeddings", "get_output_embeddings") if max(names.values()) > 2 else ()
+            with substituted(vars(trainer.model), dict.fromkeys(hidden, lambda: None)):
+                return stock(*args, **kwargs)
+
+        with substituted(vars(trainer.accelerator), {"prepare": prepare}):
+            yield
+
+    def before_loading(self, optimizer: EmoNavi, checkpoint: Path) -> None:
+        """The loader fills only the buffers that the optimizer has, so it first gets the settings that decide those."""
+        if groups := _saved_groups(checkpoint, len(optimizer.param_groups)):
+            optimizer.adopt(stored.load(groups))
+            optimizer.state.clear()
+            for group, saved in zip(optimizer.param_groups, groups, strict=False):
+                group.update({key: saved[key] for key in _DECISIVE if key in saved})
+
+    def check_lora(self, four_bits: bool, all_blocks: bool) -> None:
+        if is_torch_version("<", "2.8"):
+            raise UserError(
+                "LoRA under FSDP2 needs torch 2.8 or newer, which can shard a base and an adapter of two types."
+            )
+
+    def leave_casting_to_autocast(self, accelerator: Any) -> None:
+        accelerator.state.fsdp_plugin.mixed_precision_policy = None
+
+    def recomputes(self, accelerator: Any) -> bool:
+        return bool(accelerator.state.fsdp_plugin.activation_checkpointing)
+
+    @contextlib.contextmanager
+    def saving_whole(self, accelerator: Any) -> Iterator[None]:
+        plugin = accelerator.state.fsdp_plugin
+        settings = {
+            name: getattr(plugin, name) for name in ("state_dict_type", "state_dict_config", "optim_state_dict_config")
+        }
+        with substituted(vars(plugin), settings):
+            plugin.state_dict_config = plugin.optim_state_dict_config = None
+            plugin.set_state_dict_type("FULL_STATE_DICT")
+            yield
+
+    def own_share(self, shares: resharding.Shares, trainer: Any, checkpoint: Path) -> list[Tensor]:
+        made = []
+        for shards in zip(*shares, strict=True):  # The first axis is cut as `torch.chunk` does.
+            rows = math.ceil(sum(map(len, shards)) / dist.get_world_size())
+            made.append(resharding.window(shards, dist.get_rank() * rows, rows))
+        return made
 
 
 def _saved_groups(checkpoint: Path, count: int) -> list[dict[str, Any]]:
@@ -24,15 +104,3 @@ def _saved_groups(checkpoint: Path, count: int) -> list[dict[str, Any]]:
     return [
         {key: values[name] for (at, key), name in names.items() if at == n and name in values} for n in range(count)
     ]
-
-
-_DECISIVE = ("betas", "automatic")  # the entries of a group that its buffers depend on
-
-
-def make_room(optimizer: EmoNavi, checkpoint: Path) -> None:
-    """Give the optimizer those of the checkpoint's settings that decide which buffers it has."""
-    if groups := _saved_groups(checkpoint, len(optimizer.param_groups)):
-        optimizer.adopt(stored.load(groups))
-        optimizer.state.clear()
-        for group, saved in zip(optimizer.param_groups, groups, strict=False):
-            group.update({key: saved[key] for key in _DECISIVE if key in saved})

@@ -17,10 +17,10 @@ NARROWEST_IN_BF16 = 256  # On a CPU, a narrower model spends more on casting tha
 OVERFLOW_IN_FP16 = ("gemma", "t5", "mt5", "umt5")
 
 
-@dataclass
+@dataclass(frozen=True)
 class HardwareOptions:
     attn_implementation: str | None = option(None, "As in Transformers: sdpa, flash_attention_2, eager and so on.")
-    tokens_per_pass: int | None = option(None, "The most tokens in a forward pass. (default: as many as fit)")
+    tokens_per_pass: int | None = option(None, "The most tokens in a micro-batch. (default: as many as fit)")
     num_processes: int | None = option(None, "How many processes train. (default: one for each visible GPU)")
     engine: Literal["ddp", "fsdp2", "zero1", "zero2", "zero3"] | None = option(
         None, "How they share the work. (default: ddp if the model fits one GPU, and else fsdp2)"
@@ -59,3 +59,8 @@ def settle_precision(args: TrainingArguments, given: dict[str, Any], config: Any
 def weights_dtype(asked: str, lora: bool, mixed_precision: str) -> str:
     """A frozen base needs no more precision than is computed with."""
     return asked if asked != "auto" else HALF.get(mixed_precision, "float32") if lora else "float32"
+
+
+def computing_in(mixed_precision: str, device: torch.device) -> torch.autocast:
+    half = getattr(torch, HALF.get(mixed_precision, "bfloat16"))
+    return torch.autocast(device.type, half, enabled=mixed_precision in HALF)

@@ -1,7 +1,8 @@
-"""Let the first process act for all."""
+"""Let the first process act for all, or all share a piece of work."""
 
 import atexit
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -36,3 +37,14 @@ def on_first(action: Callable[[], T]) -> T:
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def shared(items: Sequence[Any], work: Callable[[Sequence[Any]], list[T]]) -> list[T]:
+    """The result for each item, on every process. Each works on as many, so that a sharded model can be asked."""
+    if not in_group():
+        return work(items)
+    count = dist.get_world_size()
+    own = [items[at % len(items)] for at in range(dist.get_rank(), math.ceil(len(items) / count) * count, count)]
+    parts: list[Any] = [None] * count
+    dist.all_gather_object(parts, work(own))
+    return [parts[at % count][at // count] for at in range(len(items))]

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import transformers.trainer
 from torch import Tensor
 
-from hf_emonavi.trainer.settings import substituted
+from hf_emonavi.substitution import substituted
 
 Shares = Sequence[Sequence[Tensor]]  # Each process's flat pieces under ZeRO, or its shard of each tensor under FSDP2.
 
@@ -42,7 +42,7 @@ def _slots(shapes: list[dict[str, Any]], state: dict[str, Any], processes: int) 
     return slots
 
 
-def _window(parts: Sequence[Tensor], start: int, length: int) -> Tensor:
+def window(parts: Sequence[Tensor], start: int, length: int) -> Tensor:
     """Of the parts' concatenation, which is not made."""
     found = []
     for part in parts:
@@ -51,7 +51,7 @@ def _window(parts: Sequence[Tensor], start: int, length: int) -> Tensor:
     return torch.cat(found)
 
 
-class _ZeroCheckpoint:
+class ZeroCheckpoint:
     """Its files are mapped into memory, so that this process reads only what falls to it."""
 
     def __init__(self, folder: Path, engine: Any) -> None:
@@ -86,7 +86,7 @@ class _ZeroCheckpoint:
                 first, start = max(0, rank * len(made) - start), max(0, start - rank * len(made))
                 room = len(made) - start
             if (length := min(room, size - first)) > 0:
-                made[start : start + length] = _window(parts, origin + first, length)
+                made[start : start + length] = window(parts, origin + first, length)
         return made
 
     def _members(self, at: int) -> dict[str, _Slot]:
@@ -134,25 +134,14 @@ def _optimizer_files(checkpoint: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def zero_on_any_number() -> Iterator[None]:
-    """Within this, Trainer also resumes from, and takes its best model from, such a checkpoint."""
+    """Within this, Trainer also resumes from such a checkpoint."""
 
     def load(stock: Callable[..., None], engine: Any, checkpoint: str, **settings: Any) -> None:
         if len(_optimizer_files(Path(checkpoint))) in (0, dist.get_world_size()):
             stock(engine, checkpoint, **settings)
         else:
-            _ZeroCheckpoint(Path(checkpoint), engine).load()
+            ZeroCheckpoint(Path(checkpoint), engine).load()
 
     names = vars(transformers.trainer)
     with substituted(names, {"deepspeed_load_checkpoint": functools.partial(load, names["deepspeed_load_checkpoint"])}):
         yield
-
-
-def own_share(shares: Shares, trainer: Any, checkpoint: Path) -> list[Tensor]:
-    """This process's share of a snapshot of the trained weights, which was saved with the checkpoint."""
-    if trainer.is_deepspeed_enabled:
-        return _ZeroCheckpoint(checkpoint, trainer.model_wrapped).recut(shares)
-    made = []
-    for shards in zip(*shares, strict=True):  # FSDP2 cuts the first axis as `torch.chunk` does.
-        rows = math.ceil(sum(map(len, shards)) / dist.get_world_size())
-        made.append(_window(shards, dist.get_rank() * rows, rows))
-    return made

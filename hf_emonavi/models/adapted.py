@@ -58,6 +58,16 @@ def _make_room_for_tokens(model: Any, folder: Path) -> None:
         model.resize_token_embeddings(max(saved), mean_resizing=False)
 
 
+def dequantized(model: Any, dtype: torch.dtype, name: str) -> Any:
+    """The same weights as plain numbers."""
+    try:
+        return model.dequantize(dtype)
+    except NotImplementedError:
+        raise UserError(
+            f"{name} is quantized in a way that Transformers cannot undo, so nothing can be folded into it."
+        ) from None
+
+
 def fold(base: Any, adapted: Any) -> Any:
     """Add the adapter to the weights of `base`, and check that its logits are those of `adapted`."""
     checked = not is_deepspeed_zero3_enabled()  # Which has no whole layer until it trains.

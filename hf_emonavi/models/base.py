@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib.util
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    BitsAndBytesConfig,
     GenerationConfig,
     PreTrainedTokenizerBase,
 )
@@ -28,8 +30,6 @@ from hf_emonavi.errors import UserError
 from hf_emonavi.models import vision
 from hf_emonavi.tasks.task import Task
 
-DEFAULT_MAX_LENGTH = 1024
-LONGEST_CHAT = 8192
 AT_REVISION = " at revision "
 
 
@@ -87,6 +87,15 @@ def commit_of(identity: str | None, name: str) -> str | None:
     return commit if recorded == name else None
 
 
+def in_four_bits(dtype: torch.dtype, device: Any, storage: str = "uint8") -> dict[str, Any]:
+    """The settings that load a model's linear layers in NF4."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("A base in 4 bits needs bitsandbytes: pip install bitsandbytes")
+    types = {"bnb_4bit_compute_dtype": dtype, "bnb_4bit_quant_storage": storage}
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **types)
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
 class BaseModel:
     """A Hub name or a folder. `weights` is the folder of a later stage of it, to be used in its place."""
 
@@ -95,16 +104,14 @@ class BaseModel:
         name: str,
         revision: str | None = None,
         weights: Path | None = None,
-        max_length: int | None = None,
         trust_remote_code: bool = False,
     ) -> None:
         self.origin, self._origin_revision = locate(name), revision
         self.name = str(weights.absolute()) if weights else self.origin
         self.revision = None if weights else revision
         self.is_local = os.path.isdir(self.name)
-        self.default_length = DEFAULT_MAX_LENGTH
         self.trust_remote_code = trust_remote_code
-        self._max_length, self._trust = max_length, {"trust_remote_code": trust_remote_code}
+        self._trust = {"trust_remote_code": trust_remote_code}
         if self.is_local and not Path(self.name, CONFIG_NAME).is_file():
             raise UserError(f"{self.name} has no {CONFIG_NAME}. If it is an adapter, give it as --adapter.")
         with loading(self.origin):
@@ -142,6 +149,9 @@ class BaseModel:
             raise UserError(f"{self.name} has no weights for {min(fresh)}, so it is no {type(model).__name__}.")
         if heads and getattr(model.config.get_text_config(), "pad_token_id", None) != self.pad_token_id():
             model.config.get_text_config().pad_token_id = self.pad_token_id()  # A decoder finds a row's end by it.
+        for module in model.modules():  # Or else a CPU with AVX-512 bf16 repacks 4-bit layers, for inference only.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return model, fresh
 
     def skeleton(self, task: Task, whole: bool = False) -> Any:
@@ -155,18 +165,6 @@ class BaseModel:
 
     def block_count(self) -> int:
         return int(getattr(self.config.get_text_config(), "num_hidden_layers", 0))
-
-    def max_length(self, asked: int | None = None) -> int:
-        """The length limit for examples."""
-        asked = asked or self._max_length
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
-        if limit - 2 == self.tokenizer.model_max_length:  # RoBERTa's first two positions are not for tokens.
-            limit -= 2
-        if asked is None:
-            return min(self.default_length, limit) if limit > 0 else self.default_length
-        if 0 < limit < asked:
-            raise UserError(f"--max_length {asked} is above the model's limit of {limit} tokens.")
-        return asked
 
     def licence(self) -> dict[str, str]:
         """What its card says of that, if anything."""

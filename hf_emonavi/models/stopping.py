@@ -10,7 +10,10 @@ from datasets import Dataset
 from peft.utils.integrations import gather_params_ctx
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from hf_emonavi.data.tokens import column, take
+from hf_emonavi.data.examples import column, take
+from hf_emonavi.data.tokens import Encoder
+from hf_emonavi.models.base import BaseModel
+from hf_emonavi.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +44,17 @@ def settle_generation(model: Any, stops: Sequence[int]) -> None:
             setattr(config, name, None)
 
 
-def missing_eos(config: GenerationConfig, stops: Sequence[int]) -> int | None:
-    """The base's EOS, if an adapter would otherwise end its replies with a token at which the base goes on."""
-    usual = eos_ids(config)
-    return usual[0] if usual and stops and stops[0] not in usual else None
-
-
-def with_eos(examples: Dataset, stops: Sequence[int], eos: int, max_length: int) -> Dataset:
-    """Follow an example's last end of turn with `eos`.
+def teach_eos(examples: Dataset, base: BaseModel, task: Task, encoder: Encoder, chat: bool) -> Dataset:
+    """For an adapter: follow an example's last end of turn with the base's EOS, if the base would go on after it.
 
     PEFT and Transformers take an adapter's generation settings from its base, so it stops only at the base's EOS.
     """
+    stops = [] if task.needs_reference else task.stop_ids(base.tokenizer, chat)
+    usual = eos_ids(base.generation_config()) if stops else []
+    if not usual or stops[0] in usual:
+        return examples
+    logger.info("The base stops only at %s, so each example ends with it.", base.tokenizer.decode(usual[:1]))
+    eos, max_length = usual[0], encoder.max_length
 
     def extend(ids: list[int], labels: list[int]) -> dict[str, Any]:
         more = [eos] if labels[-1] in stops and len(ids) < max_length else []

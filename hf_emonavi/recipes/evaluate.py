@@ -1,4 +1,4 @@
-"""Evaluate any run or model on any rows, beside its base."""
+"""Evaluate any run or model on any rows, beside what it began from."""
 
 import logging
 from dataclasses import dataclass
@@ -7,17 +7,18 @@ from typing import Any
 from datasets import Dataset
 from transformers import set_seed
 
-from hf_emonavi.data.corpus import read_sources
-from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.corpus import read_sources, with_fields
+from hf_emonavi.data.options import COLUMNS, DataOptions, remembered
 from hf_emonavi.data.sources import Source
+from hf_emonavi.data.tokens import Encoder
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import stopping
-from hf_emonavi.models.base import LONGEST_CHAT, BaseModel, commit_of, same_model
-from hf_emonavi.runs.evaluation import Evaluation, margin
-from hf_emonavi.runs.trained import Trained, best_device, require_base
-from hf_emonavi.tasks.classification import Classifier
+from hf_emonavi.runs.evaluation import Evaluation, Verdict, judge
+from hf_emonavi.runs.trained import Trained, open_trained
 from hf_emonavi.tasks.registry import choose
-from hf_emonavi.tasks.task import Task, with_notes
+from hf_emonavi.tasks.task import Task
+from hf_emonavi.training.judges import judge_for
+from hf_emonavi.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -26,66 +27,69 @@ logger = logging.getLogger(__name__)
 class Comparison:
     result: Evaluation
     base: Evaluation | None
-    change_margin: float | None  # Of the difference of the losses. The same rows make it narrower than either's own.
+    verdict: Verdict
 
 
-def compare(trained: Trained, options: DataOptions, base_name: str | None, answers: int) -> Comparison:
-    """`options` names the rows as its training data. The two models are loaded one after the other."""
-    rows, _ = read_sources(options)
-    task, base = _task(trained, rows, options), _base(trained, base_name)
-    task.check(trained.base.config, trained.tokenizer, trained.base.name)
-    flags = trained.record.identity.flags
-    options.last_turn_only |= bool(flags.get("--last_turn_only"))
-    options.dpo_beta = options.dpo_beta or flags.get("--dpo_beta")
-    if rows.kind() == "chat":
-        trained.base.default_length = LONGEST_CHAT
-    length = trained.base.max_length(options.max_length or flags.get("--max_length"))
-    examples, pad = task.examples(rows, trained.tokenizer, length, options), trained.base.pad_token_id()
-    counts = list(map(task.count, examples))
+def compare(
+    trained: Trained, flags: dict[str, Any], base_name: str | None, answers: int, metric: str | None
+) -> Comparison:
+    """`flags` name the rows as their training data. The two models are loaded one after the other."""
+    rows, task, encoder = read_as_trained(trained, flags)
+    examples = with_fields(task.examples(rows, encoder), rows)
+    marker = judge_for(metric or trained.record.settings.get("metric"))
+    base = _other(trained, base_name, task) if base_name else trained.start()
+    before = None
+    if base:
+        set_seed(0)  # A classifier's base has a new head.
+        scorer = Scorer.of(model := base.load(), task, trained.tokenizer, marker)
+        stopping.settle_generation(model, task.stop_ids(trained.tokenizer, rows.kind() != "text"))
+        examples = _with_reference(examples, scorer)
+        before = scorer.evaluate(examples, answers, samples=False)
+        del model, scorer
+    scorer = Scorer.of(trained.load(), task, trained.tokenizer, marker)
+    after = scorer.evaluate(examples if base else _with_reference(examples, scorer), answers, samples=False)
+    return Comparison(after, before, judge(after, before, task.trivial(examples), task.measure))
 
-    def measure(model: Any, examples: Dataset) -> tuple[Evaluation, Any]:
-        sums = task.scored(model, examples, pad)[0].double().numpy()
-        findings = task.findings(model, trained.tokenizer, examples, pad, answers)
-        return Evaluation(float(sums.sum() / sum(counts)), margin(sums, counts), len(examples), findings), sums
 
-    if base is None:
-        model = trained.load()
-        return Comparison(measure(model, with_notes(examples, task.notes(model, examples, pad)))[0], None, None)
-    if trained.adapter:
-        require_base(trained.adapter, trained.base)
-    set_seed(0)  # A classifier's base has a new head.
-    base.tokenizer, (device, dtype) = trained.tokenizer, best_device()
-    model = base.load(task, dtype=dtype)[0].to(device).eval()
-    stopping.settle_generation(model, task.stop_ids(trained.tokenizer, rows.kind() != "text"))
-    examples = with_notes(examples, task.notes(model, examples, pad))
-    before, before_sums = measure(model, examples)
-    del model
-    after, after_sums = measure(trained.load(), examples)
-    return Comparison(after, before, margin(after_sums - before_sums, counts))
+def read_as_trained(trained: Trained, flags: dict[str, Any]) -> tuple[Source, Task, Encoder]:
+    """The rows that `flags` name, read as the run read its own unless `flags` say otherwise."""
+    values = remembered(trained.record.settings, flags)
+    try:
+        rows, _ = read_sources(options := DataOptions(**values))
+    except UserError as error:
+        if not (own := [key for key in COLUMNS if key in values and key not in flags]):
+            raise
+        try:  # A file for testing may have the usual columns.
+            rows, _ = read_sources(options := DataOptions(**{key: values[key] for key in values.keys() - own}))
+        except UserError:
+            raise error from None
+        logger.warning("%s lacks the columns that the run read, so it is read by the usual names.", rows.name)
+    task, base = _task(trained, rows, options), trained.base
+    task.check(base.config, base.tokenizer, base.name)
+    return rows, task, task.encoder(base.config, base.tokenizer, options, rows, False)
 
 
 def _task(trained: Trained, rows: Source, options: DataOptions) -> Task:
-    """A classifier has one task. A language model can be asked about chats, texts or preferences."""
-    own = trained.task
-    if isinstance(own, Classifier) and rows.kind() == ("tagged" if own.name == "multi_label" else "labelled"):
+    """A model with a head has one task. A language model can be asked about chats, texts or preferences."""
+    own, config = trained.task, trained.base.config
+    if own.labels and rows.kind() in own.kinds:
         return own
-    wanted = choose(rows, trained.base.config, options)
-    if isinstance(own, Classifier) or wanted.auto != own.auto:
+    wanted = choose(rows, config, options, strict=False)
+    if own.labels or wanted.auto != own.auto:
         raise UserError(f"{trained.base.name} is for {own.title}, and {rows.name} has rows for {wanted.title}.")
-    return wanted()
+    return wanted.for_rows(rows, config, options, ())
 
 
-def _base(trained: Trained, name: str | None) -> BaseModel | None:
-    record, trust = trained.record, trained.base.trust_remote_code
-    if name:
-        return BaseModel(name, trust_remote_code=trust)
-    if trained.adapter or not record.base_name:
-        return trained.base if trained.adapter else None
-    try:
-        base = BaseModel(record.base_name, commit_of(record.base, record.base_name), trust_remote_code=trust)
-        if same_model(base.identity(), record.base or ""):
-            return base
-    except UserError:
-        pass
-    logger.warning("The base is no longer at %s. To compare with it, name it with --base.", record.base_name)
-    return None
+def _other(trained: Trained, name: str, task: Task) -> Trained:
+    """Both models are given the same tokens and classes, so they must mean the same by them."""
+    other = open_trained(name, trust_remote_code=trained.base.trust_remote_code)
+    if other.tokenizer.get_vocab() != trained.tokenizer.get_vocab():
+        raise UserError(f"{name} has another tokenizer, so its losses cannot be compared. Evaluate it by itself.")
+    if other.task.labels and other.task.labels != task.labels:
+        raise UserError(f"{name} has other labels, so it cannot be compared. Evaluate it by itself.")
+    other.base.tokenizer = trained.tokenizer
+    return Trained(other.base, other.adapter, other.record, task, other.four_bits)
+
+
+def _with_reference(examples: Dataset, scorer: Scorer) -> Dataset:
+    return examples.add_column("reference", scorer.predictions(examples)) if scorer.task.needs_reference else examples

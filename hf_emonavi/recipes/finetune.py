@@ -1,9 +1,10 @@
-"""`hf_emonavi.finetune()`: a recipe as one call. The commands `lora`, `full` and `layered` make this call."""
+"""`hf_emonavi.finetune()`: a recipe as one call. The commands `lora`, `full` and `layered` do the same."""
 
 import contextlib
 import json
 import logging
 import os
+import shlex
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +15,15 @@ from hf_emonavi import console
 from hf_emonavi.data.in_memory import as_files
 from hf_emonavi.engines.ranks import leave_group_at_exit
 from hf_emonavi.errors import UserError
+from hf_emonavi.models.base import commit_of
 from hf_emonavi.recipes.layered import plan_stages, run_stages
 from hf_emonavi.recipes.run import execute
-from hf_emonavi.runs.records import RESULTS
+from hf_emonavi.runs.checkpoints import Unwritable
+from hf_emonavi.runs.records import RESULTS, last_stage, own_record, record_of
 from hf_emonavi.trainer import TrainingFailed
-from hf_emonavi.training.identity import begun_revision
 from hf_emonavi.training.job import Stage, prepare
-from hf_emonavi.training.options import RECIPES, from_keywords, stages_from_keywords
-from hf_emonavi.training.signals import StopRequest
-from hf_emonavi.training.trainer import Interrupted
+from hf_emonavi.training.options import RECIPES, default_output_dir, from_keywords, parse, stages_from_keywords
+from hf_emonavi.training.signals import Interrupted, StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ class Run:
 
     path: Path
     metrics: dict[str, Any]
+
+    @classmethod
+    def of(cls, path: Path) -> "Run":
+        return cls(path, json.loads((path / RESULTS).read_bytes()))
 
 
 def finetune(
@@ -51,7 +56,7 @@ def finetune(
         method: The recipe.
         stages: For "layered", each stage's name and own flags.
         **flags: The flags of `emonavi lora --help-all`, as Python values, such as `output_dir="runs/a", lora_r=8`.
-            `eval_file`, and a stage's `train_file`, take anything that `data` does.
+            `eval_file`, and a stage's `train_file`, take anything that `data` does, and `metric` a function.
 
     Raises:
         UserError: For anything that the caller can fix. Its message names the cause.
@@ -66,21 +71,65 @@ def finetune(
             raise UserError(f"{key} is given twice.")
     if (flags.get("num_processes") or 1, flags.get("engine") or "ddp") != (1, "ddp") and "WORLD_SIZE" not in os.environ:
         raise UserError("finetune() starts no processes. Use the command, or start your script with accelerate launch.")
-    with console.showing_log(), console.quiet_libraries(), _ending(flags):
-        request = StopRequest()
+    again = "make the same call" + " with overwrite_output_dir=False" * bool(flags.get("overwrite_output_dir"))
+    with console.showing_log(), console.quiet_libraries():
         if method == "layered":
-            shared, own = stages_from_keywords(_with_files(flags), list(map(_with_files, stages or ())))
-            first = plan_stages(shared, own)[0]
-            shared |= begun_revision(first.recipe, first.values | {"adapter": shared.get("adapter")})
-            with _token(shared):
-                path = run_stages(plan_stages(shared, own), shared.get("adapter"), request)
-        else:
-            values = from_keywords(method, _with_files(flags))
-            with _token(values):
-                job = prepare(method, values | begun_revision(method, values), Stage())
-                execute(job, request)
+            return run_recipe(
+                method, *stages_from_keywords(_with_files(flags), list(map(_with_files, stages or ()))), again
+            )
+        return run_recipe(method, from_keywords(method, _with_files(flags)), None, again)
+
+
+def run_recipe(recipe: str, values: dict[str, Any], stages: list[dict[str, Any]] | None, again: str) -> Run:
+    """`values` are the flags that were given, and `again` says how to go on with the run if it is stopped."""
+    request = StopRequest(again)
+    with _token(values), _ending(again):
+        if stages is None:
+            job = prepare(recipe, values | _begun_revision(recipe, values), Stage())
+            execute(job, request)
             path = Path(job.args.output_dir)
-    return Run(path, json.loads((path / RESULTS).read_bytes()))
+        else:
+            first = plan_stages(values, stages)[0]
+            values = values | _begun_revision(first.recipe, first.values | {"adapter": values.get("adapter")})
+            path = run_stages(plan_stages(values, stages), values.get("adapter"), request)
+    return Run.of(path)
+
+
+def finish(folder: Path, argv: Sequence[str]) -> Run:
+    """Make the best weights so far the result. The job is built from the run's record, with these flags on top."""
+    folder = last_stage(folder, finished=False)
+    if (record := own_record(folder)) is None or record.identity.recipe not in RECIPES:
+        raise UserError(f"{folder} holds no run of the recipes.")
+    if record.finished:
+        logger.info("%s already holds its result.", folder)
+        return Run.of(folder)
+    recipe = str(record.identity.recipe)
+    values = record.settings | parse(recipe, argv) | {"output_dir": str(folder)}
+    if not values.keys() & {"train_file", "dataset_name"}:
+        raise UserError(f"An earlier release began {folder}, and did not record its flags. Give them after the folder.")
+    stage = Stage()
+    if record.stages:
+        weights = None if record.base_name == values["model_name_or_path"] else Path(str(record.base_name))
+        under = Path(str(record.began_from)) if record.identity.frozen_adapter else None
+        stage = Stage(
+            tuple(record.stages), weights, under, {}, tuple(record.labels), bool(record.chat), record.identity.replay
+        )
+    with console.quiet_libraries():
+        job = prepare(recipe, values | _begun_revision(recipe, values), stage)
+        execute(
+            job, StopRequest("repeat the command that began the run, without --overwrite_output_dir"), take_steps=False
+        )
+    return Run.of(folder)
+
+
+def _begun_revision(recipe: str, values: dict[str, Any]) -> dict[str, str]:
+    """The commit of a Hub model that the run, or its adapter, began with. A later commit is another model."""
+    own = None if values.get("overwrite_output_dir") else values.get("output_dir", default_output_dir(recipe))
+    folders = [] if values.get("model_revision") else [values.get("resume_from_checkpoint"), own, values.get("adapter")]
+    for folder in filter(None, folders):
+        if commit := commit_of(record_of(Path(folder).expanduser()).base, values.get("model_name_or_path", "")):
+            return {"model_revision": commit}
+    return {}
 
 
 def _with_files(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,14 +147,18 @@ def _token(values: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _ending(flags: dict[str, Any]) -> Iterator[None]:
+def _ending(again: str) -> Iterator[None]:
     try:
         yield
     except Interrupted as stop:
-        unless = " without --overwrite_output_dir" if flags.get("overwrite_output_dir") else ""
-        logger.info("Interrupted, and saved as %s. The same command%s continues.", stop.checkpoint, unless)
+        logger.info("Interrupted, and saved as %s. To go on from here: %s", stop.checkpoint, again)
+        logger.info("To take the best weights so far: emonavi finish %s", shlex.quote(str(stop.checkpoint.parent)))
         leave_group_at_exit()
         raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
+    except Unwritable as error:
+        raise UserError(
+            f"{error}\nIf the disk is full, make room. To go on from the last whole checkpoint: {again}"
+        ) from None
     except TrainingFailed as error:
         raise UserError(str(error)) from None
     leave_group_at_exit()

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 
 from hf_emonavi import console
-from hf_emonavi.data.corpus import with_replay
 from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapters, frozen
 from hf_emonavi.models.base import locate
 from hf_emonavi.recipes.run import execute
-from hf_emonavi.runs.records import RESULTS, own_record
+from hf_emonavi.runs.records import RESULTS
 from hf_emonavi.training.job import Job, Stage, prepare
 from hf_emonavi.training.options import LORA_DEFAULTS, LayeredOptions, LoraOptions, default_output_dir
 from hf_emonavi.training.signals import StopRequest
@@ -84,7 +83,7 @@ def _naming(plan: Plan) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"Stage {plan.name!r}: {error}") from None
+        raise type(error)(f"Stage {plan.name!r}: {error}") from None
 
 
 def _check_all(plans: list[Plan], first_adapter: Path | None) -> None:
@@ -97,7 +96,7 @@ def _check_all(plans: list[Plan], first_adapter: Path | None) -> None:
                 jobs.append(prepare(plan.recipe, plan.values, Stage(labels=jobs[0].task.labels if jobs else ())))
                 if (first := jobs[0].task).peft_type != jobs[-1].task.peft_type:
                     raise UserError("either all stages classify, or none does.")
-                if first.name != jobs[-1].task.name or (len(plans) > 1 and first.needs_whole_model):
+                if first.name != jobs[-1].task.name or (len(plans) > 1 and first.needs_reference):
                     raise UserError(f"training for {jobs[-1].task.title} cannot be one of these stages. Run it apart.")
         _check_adapters(plans, jobs, first_adapter)
     finally:
@@ -131,7 +130,7 @@ def run_stages(plans: list[Plan], first_adapter: str | None, request: StopReques
         logger.info("Stage %d of %d: %s", len(done) + 1, len(plans), plan.name)
         with _naming(plan):
             job = _prepare_stage(plan, done, weights, adapter)
-            in_time = execute(_with_replay(job, plan, done), request)
+            in_time = execute(job, request)
         done[plan.name] = job
         folder = Path(job.args.output_dir)
         weights, adapter = (folder, None) if plan.recipe == "full" else (weights, folder)
@@ -148,22 +147,12 @@ def _prepare_stage(plan: Plan, done: dict[str, Job], weights: Path | None, adapt
         names=(*done, plan.name),
         weights=weights,
         under=adapter if stacked else None,
-        moments=Path(last.args.output_dir) if last and last.recipe == plan.recipe and not stacked else None,
-        held_out={name: job.corpus.held_out for name, job in done.items()},
-        labels=tuple(last.corpus.labels) if last else (),
+        earlier={name: job.corpus for name, job in done.items()},
+        labels=last.task.labels if last else (),
         chat=any(job.train.kind() == "chat" for job in done.values()),
         replay=plan.replay if done else None,
     )
     return prepare(plan.recipe, plan.values | ({"adapter": str(adapter)} if adapter and not stacked else {}), stage)
-
-
-def _with_replay(job: Job, plan: Plan, done: dict[str, Job]) -> Job:
-    begun = None if job.options.overwrite_output_dir else on_first(lambda: own_record(Path(job.args.output_dir)))
-    seen = begun is None or begun.replays_seen  # A stage keeps the rows, and so the length, that it began with.
-    corpus = with_replay(job.corpus, [earlier.corpus for earlier in done.values()], plan.replay, seen)
-    if corpus.replayed:
-        logger.info("Replaying %d examples of earlier stages.", corpus.replayed)
-    return dataclasses.replace(job, corpus=corpus)
 
 
 def _table(done: dict[str, Job]) -> str:

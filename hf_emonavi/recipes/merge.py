@@ -30,10 +30,7 @@ from hf_emonavi.tasks.registry import TASKS, task_of_model
 
 logger = logging.getLogger(__name__)
 
-COMPANIONS = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "chat_template.jinja"),
-    *("generation_config.json", LABELS, *vision.PROCESSOR_FILES),
-)
+COMPANIONS = (*ownership.TOKENIZER, "generation_config.json", LABELS, *vision.PROCESSOR_FILES)
 
 
 def merge(args: argparse.Namespace) -> None:
@@ -69,7 +66,6 @@ def merge(args: argparse.Namespace) -> None:
     except SafetensorError as error:
         raise UserError(f"Could not write {args.output_dir}: {error}") from None
     finally:
-        shutil.rmtree(folder.staging, ignore_errors=True)
         folder.unlock()
 
 
@@ -112,8 +108,16 @@ def _card(args: argparse.Namespace, record: Record, summary: str, base: str | No
 def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
     known = [record for record in records if record.task] or [Record()]
     shared = "base" if adapters.is_adapter(runs[0]) else "origin"
+    starts = {one.identity.adapter or one.identity.frozen_adapter for one in known}
+    began_alike = len(starts) == 1
     record = Record(
-        Identity("merge"),
+        Identity("merge", adapter=starts.pop() if began_alike else None),
+        settings={
+            key: value
+            for key, value in known[0].settings.items()
+            if all(one.settings.get(key) == value for one in known)
+        },
+        began_from=known[0].began_from if began_alike else None,
         task=known[0].task,
         labels=_agreed(runs, records, "labels") or [],
         chat=known[0].chat,
@@ -217,7 +221,9 @@ def _whole_tensors(args: argparse.Namespace, parts: list[adapters.Adapter]) -> d
 
 def _fold(trained: Trained, adapter: Path, dtype: str | None, staging: Path) -> None:
     base = trained.base
-    model, _ = base.load(trained.task, whole=True, dtype=getattr(torch, dtype or "float32"))
+    model = trained.load_base("cpu", getattr(torch, dtype or "float32"), whole=True)
+    if getattr(model, "hf_quantizer", None):  # The adapter was trained on the rounded weights, so it is added to those.
+        model = adapted.dequantized(model, getattr(torch, dtype or "float32"), base.name)
     model = adapted.fold(model, adapted.load_adapter(model, adapter))
     for name in (adapters.CONFIG, adapters.WEIGHTS):
         (staging / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Run a recipe from start to finish, or from wherever the same command left it."""
+"""One run of the LoRA or the full recipe, from its start or from wherever an earlier command left it."""
 
 import dataclasses
 import functools
@@ -8,178 +8,184 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
-from transformers import set_seed
+from accelerate.utils.memory import clear_device_cache
+from transformers import TrainerState, set_seed
 
 from hf_emonavi import console
-from hf_emonavi.data.digests import digest
-from hf_emonavi.data.tokens import take
 from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.errors import UserError
-from hf_emonavi.recipes.baseline import Baseline
-from hf_emonavi.recipes.task_trainer import trainer_class
-from hf_emonavi.runs import hub
+from hf_emonavi.runs import checkpoints, hub
+from hf_emonavi.runs.checkpoints import Checkpoint
 from hf_emonavi.runs.evaluation import comparison
 from hf_emonavi.runs.folder import CHOICES, Past, RunFolder
-from hf_emonavi.runs.records import REPORT, RESULTS, Record, differences, own_record
-from hf_emonavi.training import identity
+from hf_emonavi.runs.records import BEFORE, REPORT, RESULTS, STATE, Record, differences, own_record
+from hf_emonavi.trainer import card_section
+from hf_emonavi.training import earlier
+from hf_emonavi.training.identity import new_record
 from hf_emonavi.training.job import Job
-from hf_emonavi.training.progress import Progress, TimeLimit, show_plan
-from hf_emonavi.training.result import Result, stage_result
-from hf_emonavi.training.schedule import Schedule, plan_schedule
+from hf_emonavi.training.progress import Progress, show_plan
+from hf_emonavi.training.result import Outcome, Result, write_result
+from hf_emonavi.training.scoring import Scorer
 from hf_emonavi.training.signals import StopRequest
 from hf_emonavi.training.trainable import build_model
+from hf_emonavi.training.trainer import RecipeTrainer
+from hf_emonavi.training.validator import Validation, Weights
 
 logger = logging.getLogger(__name__)
 
-OUT_OF_TIME = {"out_of_time": True}  # In place of a goal, for a result that the same command goes on from.
+CUT_SHORT = {"out_of_time": True}  # In place of a goal, for a result that the same command goes on from.
 
 
-def execute(job: Job, request: StopRequest) -> bool:
-    """Bring the job's folder to its finished state, from whichever it is in. Returns False if time ran out."""
-    args, given, overwrite = job.args, job.given, job.options.overwrite_output_dir
-    folder = RunFolder(Path(args.output_dir))
+def execute(job: Job, request: StopRequest, take_steps: bool = True) -> bool:
+    """Bring the job's folder to a result, with or without more steps. Returns False if that result is cut short."""
+    args, folder = job.args, RunFolder(Path(job.args.output_dir))
     named = Path(args.resume_from_checkpoint).expanduser() if args.resume_from_checkpoint else None
     on_first(folder.lock)
     try:
-        record = on_first(lambda: identity.new_record(job))
-        past = on_first(lambda: folder.survey(record.identity, named, overwrite))
-        if earlier := past.latest():
+        record = on_first(lambda: new_record(job))
+        past = on_first(lambda: folder.survey(record.identity, named, job.options.overwrite_output_dir))
+        if begun := past.latest():
             record = dataclasses.replace(
-                record, batch=earlier.batch, teaches_eos=earlier.teaches_eos, replays_seen=earlier.replays_seen
+                record, batch=begun.batch, result_is_best=bool(past.record and past.record.result_is_best)
             )
-            identity.keep_batch(args, record.batch)
-        if past.record and past.record.result_is_best:  # Training for longer must not replace it with a worse one.
-            given = {"load_best_model_at_end": True} | given
-            record = dataclasses.replace(record, result_is_best=given["load_best_model_at_end"])
-        job = job.teaching_eos() if record.teaches_eos else job
-        guided_by = past.checkpoint.marker.get("guide", {}).get("rows") if past.checkpoint else None
-        schedule = plan_schedule(args, given, job.corpus, record.batch["rows_per_step"], guided_by)
-        destination = hub.connect(folder.path, given) if given.get("push_to_hub") and args.process_index == 0 else None
-        if on_first(lambda: _is_finished(past, schedule, folder, record)):
+        destination = (
+            hub.connect(folder.path, job.given) if job.given.get("push_to_hub") and args.process_index == 0 else None
+        )
+        if take_steps and on_first(lambda: _is_finished(job, past, folder)):
             logger.info("%s already holds the finished run. %s", folder.path, _how_to_go_on(folder.path, record))
         else:
             on_first(lambda: folder.require_room(continuing=past.record is not None))
-            _train(job, schedule, folder, record, past, request)
+            with request:
+                outcome = _train(job, record, folder, past.checkpoint, request) if take_steps else _so_far(past, folder)
+                clear_device_cache(garbage_collection=True)  # So that two models are never held at once.
+                result = write_result(job, outcome, record, folder.staging)
+                on_first(lambda: _publish(job, folder, result, outcome.cut_short))
+            _summarise(job, result, folder.path, request.again if outcome.cut_short else None)
         if destination:
             hub.upload(folder.path, destination)
-        return on_first(lambda: (own_record(folder.path) or record).finished != OUT_OF_TIME)
+        return on_first(lambda: (own_record(folder.path) or record).finished != CUT_SHORT)
     finally:
         folder.unlock()
 
 
-def _results(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / RESULTS).read_bytes())) if (folder / RESULTS).is_file() else {}
+def _train(job: Job, record: Record, folder: RunFolder, start: Checkpoint | None, request: StopRequest) -> Outcome:
+    set_seed(job.args.seed)  # Trainer seeds too, but only after the adapter or the head has been drawn.
+    model = build_model(job, start and start.path)
+    show_plan(job, model)
+    validation = earlier.validation_of(start, folder.work) if start else Validation()
+    if start:
+        logger.info("Continuing from %s.", start.path)
+        if not job.engine.sharded:  # The model is still as it began, and an earlier release may not have scored it.
+            scorer = Scorer.of(
+                model.to(job.args.device), job.task, job.base.tokenizer, job.judge, job.args.mixed_precision, pack=False
+            )
+            validation.measure_start(job, scorer)
+    trainer = RecipeTrainer(job, model, record, start, request)
+    Progress(job).replace_stock(trainer)
+    try:
+        begin = functools.partial(folder.begin, record, job.options.overwrite_output_dir)
+        weights, metrics = trainer.run(validation, folder.work, begin)
+    except ValueError as error:
+        if trainer.begun:
+            raise
+        raise UserError(f"Cannot start training: {error}") from None
+    trained = trainer.state.global_step > (start.step if start else 0)
+    outcome = Outcome(
+        weights,
+        folder.work / str(weights.step),
+        validation,
+        trainer.state,
+        trainer.stop_reason(),
+        card_section(trainer),
+        job.args.world_size,
+        cut_short=trainer.out_of_time,
+        timing={key: metrics[key] for key in ("train_loss", "train_runtime") if trained},
+    )
+    trainer.accelerator.free_memory()
+    return outcome
+
+
+def _so_far(past: Past, folder: RunFolder) -> Outcome:
+    """The best weights of the latest checkpoint, or its own if it has none."""
+    if (start := past.checkpoint) is None:
+        raise UserError(f"{folder.path} has no whole checkpoint, so there are no weights to finish it with.")
+    validation = earlier.validation_of(start, folder.work)
+    weights = validation.best or Weights(start.step, None)
+    if not validation.best:
+        checkpoints.link_model(start.path, folder.work / str(start.step))
+    return Outcome(
+        weights,
+        folder.work / str(weights.step),
+        validation,
+        TrainerState.load_from_json(str(start.path / STATE)),
+        f"Finished by hand at step {start.step}.",
+        start.marker.get("optimizer", ""),
+        start.marker.get("processes", 1),
+        cut_short=True,
+    )
+
+
+def _goal(job: Job) -> dict[str, Any]:
+    schedule = job.schedule
+    length = {"max_steps": schedule.max_steps, "epochs": job.given.get("num_train_epochs")}
+    return length | {"auto_stop": schedule.stopped_by is not None, "keep_best": schedule.keeps == "best"}
+
+
+def _is_finished(job: Job, past: Past, folder: RunFolder) -> bool:
+    """Whether the result is there already. Refuses a goal that cannot be reached without destroying something."""
+    record, checkpoint, goal = past.record or Record(), past.checkpoint, _goal(job)
+    if job.stage.names and job.args.max_steps < 0:  # Its steps then depend on the rows that are replayed.
+        del goal["max_steps"]
+    reached = record.finished not in (None, CUT_SHORT)
+    changes = differences(record.finished or {}, goal)
+    if reached and not changes and all((folder.path / name).exists() for name in record.files):
+        return True
+    if reached and changes and job.stage.names:
+        raise UserError(f"it is finished, and its length has changed: {'; '.join(changes)}. Add a stage instead.")
+    if checkpoint is None and record.finished:
+        raise UserError(f"{folder.path} holds a finished run, and no checkpoint to go on from. {CHOICES}")
+    if checkpoint and checkpoint.record.engine != job.engine.name:
+        raise UserError(
+            f"{checkpoint.path} was saved under {checkpoint.record.engine}, and cannot be continued under "
+            f"{job.engine.name}. {CHOICES}"
+        )
+    if checkpoint and checkpoint.step > job.schedule.max_steps:
+        raise UserError(
+            f"{checkpoint.path} is already past the {job.schedule.max_steps} steps of this command. {CHOICES}"
+        )
+    return False
 
 
 def _how_to_go_on(folder: Path, record: Record) -> str:
-    reason = str(_results(folder).get("stop_reason", ""))
+    reason = str(json.loads((folder / RESULTS).read_bytes()).get("stop_reason", ""))
     if record.stages:
         return reason
     keeps = ", and keeps this result unless it finds a better one" if record.result_is_best else ""
     return f"{reason} A larger --max_steps extends it{keeps}."
 
 
-def _goal(schedule: Schedule) -> dict[str, Any]:
-    return {"max_steps": schedule.max_steps, "auto_stop": schedule.auto_stop, "keep_best": schedule.keep_best}
+def _publish(job: Job, folder: RunFolder, result: Result, cut_short: bool) -> None:
+    # What was cut short is replaced by what the same command would have given without a pause.
+    is_best = result.record.result_is_best if cut_short else job.schedule.keeps == "best"
+    folder.publish(dataclasses.replace(result.record, result_is_best=is_best), CUT_SHORT if cut_short else _goal(job))
+    if not cut_short:
+        (folder.path / BEFORE).unlink(missing_ok=True)
 
 
-def _layout(record: Record) -> str:
-    """The engine without its number of processes, as a checkpoint suits any."""
-    return str(record.engine).partition(" on ")[0]
-
-
-def _is_finished(past: Past, schedule: Schedule, folder: RunFolder, record: Record) -> bool:
-    """Whether the result is there already. Refuses a goal that cannot be reached without destroying something."""
-    finished, files = (past.record.finished, past.record.files) if past.record else (None, {})
-    if finished == _goal(schedule) and all((folder.path / name).exists() for name in files):
-        return True
-    if finished and record.stages and (changes := differences(finished, _goal(schedule))):
-        raise UserError(f"it is finished, and its length has changed: {'; '.join(changes)}. Add a stage instead.")
-    if past.checkpoint is None:
-        if finished:
-            raise UserError(f"{folder.path} holds a finished run, and no checkpoint to go on from. {CHOICES}")
-    elif _layout(past.checkpoint.record) != _layout(record):
-        raise UserError(
-            f"{past.checkpoint.path} was saved under {past.checkpoint.record.engine}, and cannot be continued "
-            f"under {record.engine}. {CHOICES}"
-        )
-    elif past.checkpoint.step > schedule.max_steps:
-        raise UserError(
-            f"{past.checkpoint.path} is already past the {schedule.max_steps} steps of this command. {CHOICES}"
-        )
-    return False
-
-
-def _train(job: Job, schedule: Schedule, folder: RunFolder, record: Record, past: Past, request: StopRequest) -> None:
-    set_seed(job.args.seed)  # Trainer seeds too, but only after the adapter or the head has been drawn.
-    start = past.checkpoint.path if past.checkpoint else None
-    model = build_model(job, start)
-    show_plan(job, model, identity.engine(job.args))
-    job, schedule = _with_start(job, schedule, model)
-    trainer = trainer_class(job)(model=model, job=job, schedule=schedule, record=record.stored(), start=past.checkpoint)
-    Progress(ceiling=schedule.auto_stop, bar=not job.given.get("disable_tqdm")).replace_stock(trainer)
-    baseline = Baseline(trainer, job, start)
-    limit = TimeLimit(request.began + (job.options.seconds() or 0), trainer.accelerator)
-    if job.options.time_limit:
-        trainer.add_callback(limit)
-    if start:
-        logger.info("Continuing from %s.", start)
-    with request:
-        begin = functools.partial(folder.begin, record, job.options.overwrite_output_dir)
-        metrics = trainer.train_until_stopped(request, begin, baseline)
-        result = stage_result(trainer, metrics, job, schedule, record, baseline, limit.reached, folder.staging)
-        published = on_first(
-            lambda: _publish(folder, result, schedule, OUT_OF_TIME if limit.reached else _goal(schedule))
-        )
-    trainer.accelerator.free_memory()
+def _summarise(job: Job, result: Result, folder: Path, again: str | None) -> None:
     logger.info("%s", result.numbers["stop_reason"])
-    if published:
-        _summarise(job, result, folder.path)
-    else:
-        logger.info("The earlier result in %s is better, and stays.", folder.path)
-
-
-def _with_start(job: Job, schedule: Schedule, model: Any) -> tuple[Job, Schedule]:
-    """Give the examples that the schedule has chosen the task's notes too."""
-    noted = job.with_start(model)
-    if noted is job:
-        return job, schedule
-    names, held_out = job.corpus.held_out.column_names, noted.corpus.held_out
-    places = {digest([example]): at for at, example in enumerate(held_out.select_columns(names))}
-
-    def same(chosen: Dataset) -> Dataset:
-        return take(held_out, [places[digest([example])] for example in chosen])
-
-    guidance = schedule.guidance and dataclasses.replace(schedule.guidance, rows=same(schedule.guidance.rows))
-    unwatched = schedule.unwatched and same(schedule.unwatched)
-    return noted, dataclasses.replace(schedule, watched=same(schedule.watched), unwatched=unwatched, guidance=guidance)
-
-
-def _publish(folder: RunFolder, result: Result, schedule: Schedule, goal: dict[str, Any]) -> bool:
-    """Unless the folder has a better result of the same run."""
-    earlier, now = (
-        _results(folder.path) if result.record.result_is_best and folder.holds_result() else None,
-        result.numbers,
-    )
-    if earlier and earlier["eval_loss"] < now["eval_loss"] and earlier["result_step"] != now["result_step"]:
-        folder.keep_result(goal)
-        return False
-    # What time cut short is replaced by what the same command would have given without a limit.
-    folder.publish(dataclasses.replace(result.record, result_is_best=schedule.keep_best and goal != OUT_OF_TIME), goal)
-    return True
-
-
-def _summarise(job: Job, result: Result, folder: Path) -> None:
     logger.info("\n%s\n", console.table(comparison(result.before, result.after, ("before", "after"))))
-    if result.before and result.before.loss < result.after.loss:
-        logger.warning(
-            "Training did not help: the held-out loss went from %.4f to %.4f.", result.before.loss, result.after.loss
-        )
     logger.info("Saved step %d in %s. Plots and answers: %s", result.numbers["result_step"], folder, folder / REPORT)
-    name = shlex.quote(str(folder))
-    chats = job.is_chat() and job.task.auto == "CausalLM"
+    if again:
+        logger.info("To go on from here: %s", again)
+    if result.mismatch:
+        raise UserError(f"The result in {folder} is not the model that was trained: {result.mismatch}. All is kept.")
+    if not (result.verdict.improved and result.verdict.useful):
+        logger.warning("%s", result.verdict.sentence)
+        return
+    name, chats = shlex.quote(str(folder)), job.is_chat() and job.task.auto == "CausalLM"
     pair = " --pair TEXT" * (job.task.name == "pair_classification")
+    logger.info("%s", result.verdict.sentence)
     logger.info("Try it: %s", f"emonavi chat {name}" if chats else f"emonavi generate {name} --prompt TEXT{pair}")
     if job.recipe == "lora":
         logger.info("To serve it: emonavi merge %s --fold --output_dir %s", name, shlex.quote(f"{folder}-whole"))

@@ -1,20 +1,29 @@
 """Tell whole checkpoints from broken ones. A checkpoint is whole once its marker, written last, lists its files."""
 
+import contextlib
 import itertools
 import logging
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+from hf_emonavi.errors import UserError
+from hf_emonavi.runs import ownership
 from hf_emonavi.runs.records import MARKER, Record
 from hf_emonavi.runs.storage import flush, follow_umask, read_record, write_record
 
 UNFINISHED = ".unfinished"  # In a checkpoint while it is written or deleted, so that its remains are known as ours.
 
 logger = logging.getLogger(__name__)
+
+
+class Unwritable(UserError):
+    """The run can go on from its last whole checkpoint, once there is room."""
 
 
 @dataclass(frozen=True)
@@ -100,13 +109,52 @@ def remove(path: Path) -> None:
     path.rmdir()
 
 
-def prune(folder: Path, keep: int | None, protected: Collection[Path] = ()) -> None:
-    """Delete our unfinished checkpoints, and whole ones beyond `keep`. The latest and the protected always stay."""
+def prune(folder: Path, keep: int | None) -> None:
+    """Delete our unfinished checkpoints, and whole ones beyond the latest `keep`."""
     found = find_all(folder)
-    whole = [checkpoint.path for checkpoint in found if not checkpoint.faults]
-    needed = [path for path in whole if path == whole[0] or path in protected]
-    spare = [path for path in whole if path not in needed]
-    kept = whole if not keep or keep < 0 else needed + spare[: max(0, keep - len(needed))]
+    kept = [checkpoint.path for checkpoint in found if not checkpoint.faults][: keep if keep and keep > 0 else None]
     for checkpoint in found:
         if checkpoint.path not in kept and checkpoint.is_ours():
             remove(checkpoint.path)
+
+
+def latest(folder: Path) -> Checkpoint | None:
+    return next((checkpoint for checkpoint in find_all(folder) if not checkpoint.faults), None)
+
+
+def has_model(path: Path) -> bool:
+    return bool(ownership.matching(path, ownership.WEIGHTS[:3]))
+
+
+def link_model(source: Path, destination: Path) -> None:
+    """Give a new folder the files of a model or an adapter, as second names for them where the disk allows."""
+    if not has_model(source):
+        raise UserError(f"{source} holds its weights only in shards. Continue the run under its own engine.")
+    for path in ownership.matching(source, ownership.LOADED):
+        copy = destination / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            copy.hardlink_to(path)
+        except OSError:
+            shutil.copyfile(path, copy)
+
+
+def move_model(source: Path, destination: Path) -> None:
+    """A file that a checkpoint has too is copied, as an edit to the one must not reach the other."""
+    for path in ownership.matching(source, ownership.LOADED):
+        moved = destination / path.relative_to(source)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, moved) if path.stat().st_nlink > 1 else path.rename(moved)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """What could not be written whole is deleted."""
+    try:
+        yield
+    except Exception as error:  # Each library reports a full disk in its own way, and tokenizers as a plain Exception.
+        if not isinstance(error, OSError | RuntimeError | SafetensorError) and type(error) is not Exception:
+            raise
+        free = shutil.disk_usage(next(parent for parent in path.absolute().parents if parent.exists())).free
+        shutil.rmtree(path, ignore_errors=True)
+        raise Unwritable(f"Could not write {path}, with {free / 1e6:,.0f} MB of the disk free: {error}") from None

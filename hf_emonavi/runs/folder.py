@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints, ownership
 from hf_emonavi.runs.checkpoints import Checkpoint
-from hf_emonavi.runs.records import MARKER, RECORD, RESULTS, Identity, Record, own_record
+from hf_emonavi.runs.records import MARKER, RECORD, RESULTS, Identity, Record, own_record, record_of
 from hf_emonavi.runs.storage import flush, follow_umask, write_record
 
 logger = logging.getLogger(__name__)
@@ -31,10 +31,33 @@ class Past:
         return self.checkpoint.record if self.checkpoint else self.record
 
 
+def begun_record(recipe: str, values: dict[str, Any], default_output_dir: str) -> Record:
+    """That of the run which these flags continue; the default one if they start afresh."""
+    folder = Path(values.get("output_dir", default_output_dir)).expanduser()
+    own = None if values.get("overwrite_output_dir") else own_record(folder)
+    named, latest = (
+        values.get("resume_from_checkpoint"),
+        None if values.get("overwrite_output_dir") else checkpoints.latest(folder),
+    )
+    record = (
+        record_of(Path(named).expanduser())
+        if named
+        else latest.record
+        if latest
+        else own
+        if own and own.files
+        else None
+    )
+    if record is None or record.identity.recipe != recipe:
+        return Record()
+    return replace(record, result_is_best=bool(own and own.result_is_best))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.staging = path / ".result.partial"
+        self.work = path / ".weights.partial"  # The best weights so far, until a checkpoint or the result has them.
         self._lock = FileLock(path / ".lock")
         self._created = False
 
@@ -48,11 +71,16 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.") from None
-        shutil.rmtree(self.staging, ignore_errors=True)
+        self._clear()
+
+    def _clear(self) -> None:
+        for scratch in (self.staging, self.work):
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def unlock(self) -> None:
         if not self._lock.is_locked:
             return
+        self._clear()
         # While it is held: filelock tries again if the file that it has locked is gone. On Windows it deletes it.
         with contextlib.suppress(OSError):
             Path(self._lock.lock_file).unlink()
@@ -128,15 +156,6 @@ class RunFolder:
             (self.staging / name).replace(self.path / moves[name])
         shutil.rmtree(self.staging)
         self._write(replace(record, finished=goal, files=files))
-
-    def holds_result(self) -> bool:
-        record = own_record(self.path) or Record()
-        return bool(record.files) and not record.outgoing and all((self.path / name).exists() for name in record.files)
-
-    def keep_result(self, goal: dict[str, Any]) -> None:
-        """Drop the staged result, and mark the run as finished with the one that it had."""
-        shutil.rmtree(self.staging)
-        self._write(replace(own_record(self.path) or Record(), finished=goal))
 
     def claim(self, overwrite: bool) -> None:
         """Make an empty staging folder for a result that continues nothing."""

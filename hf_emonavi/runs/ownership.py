@@ -12,6 +12,19 @@ MODEL_FILES = (
     *("adapter_config.json", "config.json", "generation_config.json", LABELS, MOMENTS, EVALUATION),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "trainer_state.json", RESULTS),
 )
+# What `from_pretrained` reads, as against the rest of a checkpoint.
+TOKENIZER = (
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.jinja",
+)
+LOADED = (
+    *(*WEIGHTS[:3], "adapter_config.json", "config.json", "generation_config.json"),
+    *(*TOKENIZER, "*.model", "additional_chat_templates/*", "*.py"),
+)
 RUN_FILES = ("checkpoint-[0-9]*", *MODEL_FILES, REPORT, CARD, RECORD)
 
 

@@ -2,7 +2,6 @@
 
 import html
 import io
-import itertools
 import json
 import warnings
 from collections.abc import Sequence
@@ -13,10 +12,8 @@ from typing import Any
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.evaluation import Evaluation, comparison
-from hf_emonavi.runs.records import EVALUATION, RESULTS
+from hf_emonavi.runs.records import EVALUATION, RESULTS, STATE
 
-FILE = "report.html"
-STATE = "trainer_state.json"
 MAX_POINTS = 2000
 # Each panel's title, and for each of its lines the keys that may hold it, its name, style and opacity.
 PANELS: dict[str, list[tuple[Sequence[str], str, str, float]]] = {
@@ -40,14 +37,14 @@ body {{ font: 15px/1.4 system-ui, sans-serif; max-width: 60em; margin: 2em auto;
 table {{ border-collapse: collapse; }} svg {{ width: 100%; height: auto; }} h1, td {{ overflow-wrap: break-word; }}
 th, td {{ text-align: left; vertical-align: top; padding: .3em 1em .3em 0; border-bottom: 1px solid #ddd; }}
 .answers {{ table-layout: fixed; width: 100%; }} .answers td {{ white-space: pre-wrap; }}
-table + table, details {{ margin-top: 1em; }}
+.answers th:first-child {{ width: 4em; }} table + table, details {{ margin-top: 1em; }}
 </style>
 <h1>{title}</h1>
+{evaluations}
+<h2>Training</h2>
 <table>
 {rows}
 </table>
-{evaluations}
-<h2>Training</h2>
 <p>A dashed upright line is the start of a stage, a dotted one the stop, and a star the weights that were kept.</p>
 {plot}
 </html>
@@ -88,10 +85,8 @@ def _read_logs(run: Run) -> list[_Log]:
 
 
 def _points(log: _Log, keys: Sequence[str]) -> tuple[list[int], list[float]]:
-    # What follows Trainer's closing entry is the evaluation of the result, whose weights may be of an earlier step.
-    end = next((at for at, entry in enumerate(log.history) if "train_runtime" in entry), len(log.history))
     for key in keys:
-        if entries := [entry for entry in log.history[: end + (key != "eval_loss")] if key in entry]:
+        if entries := [entry for entry in log.history if key in entry]:
             entries = entries[:: -(len(entries) // MAX_POINTS + 1)][::-1]
             return [log.start + entry["step"] for entry in entries], [entry[key] for entry in entries]
     return [], []
@@ -145,21 +140,30 @@ def _table(rows: Sequence[Sequence[Any]], style: str = "") -> str:
     return f'<table class="{style}">{"".join(lines)}</table>'
 
 
+def _mark(score: float | None) -> str:
+    return "" if score is None else "✓ right" if score == 1 else "✗ wrong" if score == 0 else f"{score:.3g}"
+
+
 def _evaluation(name: str, folder: Path) -> str:
     """Before and after, for a run of the recipes."""
     try:
         stored = json.loads((folder / EVALUATION).read_bytes())
-        before, after = stored["before"] and Evaluation.read(stored["before"]), Evaluation.read(stored["after"])
+        before, after = Evaluation.read(stored["before"]), Evaluation.read(stored["after"])
+        verdict = json.loads((folder / RESULTS).read_bytes()).get("verdict", "")
     except (OSError, ValueError, KeyError, TypeError):
         return ""
-    found = after.findings
-    parts = [f"<h2>Before and after{html.escape(name)}</h2>", _table(comparison(before, after, ("before", "after")))]
+    assert after is not None
+    found = after.metrics
+    parts = [f"<h2>Before and after{html.escape(name)}</h2>", f"<p><b>{html.escape(verdict)}</b></p>"]
+    parts += [_table(comparison(before, after, ("before", "after")))]
     if found.samples:
-        earlier = [one["answer"] for one in before.findings.samples] if before else []
-        answers = itertools.zip_longest(found.samples, earlier[: len(found.samples)], fillvalue="")
-        rows = [[one["prompt"], one["wanted"], was, one["answer"]] for one, was in answers]  # type: ignore[index]
-        parts += ["<p>Held-out prompts and the start of each answer. This page is never uploaded.</p>"]
-        parts += [_table([["Prompt", "In the data", "Before", "After"], *rows], "answers")]
+        earlier = {one["prompt"]: one["answer"] for one in before.metrics.samples} if before else {}
+        rows = [
+            [_mark(one.get("score")), one["prompt"], one["wanted"], earlier.get(one["prompt"], ""), one["answer"]]
+            for one in sorted(found.samples, key=lambda one: one.get("score") or 0)
+        ]
+        parts += ["<p>Some held-out prompts, with the wrong answers first. This page is never uploaded.</p>"]
+        parts += [_table([["", "Prompt", "In the data", "Before", "After"], *rows], "answers")]
     for summary, heading, entries in (
         ("The commonest confusions", ["label", "taken for", "rows"], found.confusions),
         (

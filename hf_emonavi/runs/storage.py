@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_emonavi.errors import UserError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def flush(path: Path) -> None:

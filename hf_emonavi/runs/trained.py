@@ -1,8 +1,10 @@
 """Open what a run has saved, or any other model or adapter, from its own files."""
 
+import contextlib
 import json
+import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +15,84 @@ from transformers.utils import cached_file
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, vision
-from hf_emonavi.models.base import AT_REVISION, BaseModel, commit_of, loading, locate, same_model
+from hf_emonavi.models.base import (
+    AT_REVISION,
+    BaseModel,
+    commit_of,
+    folder_digest,
+    in_four_bits,
+    loading,
+    locate,
+    same_model,
+)
+from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.card import is_hub_name
-from hf_emonavi.runs.records import LABELS, Record, last_stage, record_of
+from hf_emonavi.runs.records import BEST, LABELS, Record, last_stage, record_of
 from hf_emonavi.tasks.registry import TASKS, task_of_model
 from hf_emonavi.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+GONE = "The %s is no longer at %s. To compare with it, name it with --base."
 
 
 @dataclass(frozen=True)
 class Trained:
-    """`base` is the model itself, unless there is an `adapter`."""
+    """`base` is the model itself, unless there is an `adapter`. Its tokenizer is the one that was trained with."""
 
     base: BaseModel
     adapter: Path | None
     record: Record
     task: Task
-    tokenizer: PreTrainedTokenizerBase
+    four_bits: bool = False  # The adapter was trained on its base in 4 bits.
 
-    def load(self) -> Any:
-        """The model, ready to use."""
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.base.tokenizer
+
+    def load(self, device: Any = None, dtype: Any = None) -> Any:
+        """The model, ready to use: by default on the best device, and on a CPU in fp32."""
         if self.adapter:
             require_base(self.adapter, self.base)
-        device, dtype = best_device()
+        if device is None:
+            gpu = torch.accelerator.is_available()
+            device, dtype = (torch.accelerator.current_accelerator(), "auto") if gpu else ("cpu", torch.float32)
         whole = vision.sees_images(self.base.config) and bool(self.adapter and adapted.is_for_whole_model(self.adapter))
-        model, _ = self.base.load(self.task, whole, dtype=dtype)
+        model = self.load_base(device, dtype, whole)
         if self.adapter:
             if (self.adapter / "generation_config.json").is_file():
                 model.generation_config = GenerationConfig.from_pretrained(self.adapter)
             model = adapted.load_adapter(model, self.adapter)
         return model.to(device).eval()
 
+    def load_base(self, device: Any, dtype: Any, whole: bool) -> Any:
+        """With the weights that training saw."""
+        computes = (self.base.config.dtype or torch.float32) if dtype == "auto" else dtype
+        return self.base.load(
+            self.task, whole, dtype=dtype, **in_four_bits(computes, device) if self.four_bits else {}
+        )[0]
 
-def best_device() -> tuple[Any, Any]:
-    """Where to run a model, and in which type."""
-    return (
-        (torch.accelerator.current_accelerator(), "auto")
-        if torch.accelerator.is_available()
-        else ("cpu", torch.float32)
-    )
+    def start(self) -> "Trained | None":
+        """What its run began from, if that is known and is still there."""
+        record, base = self.record, self.base if self.adapter else self._whole_base()
+        earlier = Path(record.began_from) if record.began_from else None
+        digest = record.identity.adapter or record.identity.frozen_adapter
+        if digest and not (earlier and folder_digest(earlier) == digest):
+            logger.warning(GONE, "adapter that the run began from", earlier or "a known place")
+            return None
+        return base and replace(self, base=base, adapter=earlier)
+
+    def _whole_base(self) -> BaseModel | None:
+        identity, name = self.record.base, self.record.base_name
+        if not (identity and name):
+            return None
+        with contextlib.suppress(UserError):
+            base = BaseModel(name, commit_of(identity, name), trust_remote_code=self.base.trust_remote_code)
+            if same_model(base.identity(), identity):
+                base.tokenizer = self.tokenizer
+                return base
+        logger.warning(GONE, "base", name)
+        return None
 
 
 def open_trained(name: str | Path, base_name: str | None = None, trust_remote_code: bool = False) -> Trained:
@@ -63,19 +105,25 @@ def open_trained(name: str | Path, base_name: str | None = None, trust_remote_co
         if (folder / "tokenizer_config.json").is_file():
             with loading(str(folder)):
                 base.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return Trained(base, folder, record, task, base.tokenizer)
+        return Trained(base, folder, record, task, bool(record.settings.get("load_in_4bit")))
     if folder and not (folder / "config.json").is_file():
-        unfinished = " Finish the run, or name one of its checkpoints." if record.task else ""
+        unfinished = " Its run has no checkpoint yet." if record.task else ""
         raise UserError(f"{name} is not a folder with a model or an adapter.{unfinished}")
     base = BaseModel(str(folder or name), trust_remote_code=trust_remote_code)
     task = TASKS[record.task](tuple(record.labels)) if record.task else task_of_model(base.config)
-    return Trained(base, None, record, task, base.tokenizer)
+    return Trained(base, None, record, task)
 
 
 def _folder(name: str) -> Path | None:
-    """A local folder, or the download of an adapter on the Hub."""
+    """A local folder, the best weights so far of an unfinished run, or the download of an adapter on the Hub."""
     if os.path.isdir(name):
-        return last_stage(Path(name))
+        folder = last_stage(Path(name))
+        record = record_of(folder)
+        if record.finished or not record.task or (latest := checkpoints.latest(folder)) is None:
+            return folder
+        weights = latest.path / BEST if (latest.path / BEST).is_dir() else latest.path
+        logger.info("The run is not finished. Using its best weights so far, in %s.", weights)
+        return weights
     if not is_hub_name(name) or os.path.isdir(name.partition("/")[0]):
         raise UserError(f"{name} is not a folder with a model or an adapter.")
     quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

@@ -40,8 +40,8 @@ def set_up(values: dict[str, Any]) -> tuple[ShortRun, dict[str, Any]]:
         if values.get(key):
             raise UserError(f"The probe takes no --{key}: {reason}.")
     job = prepare("lora", {**DEFAULTS, **values, "dtype": "float32"}, Stage())
-    if not job.task.plain_loss:
-        raise UserError(f"The probe takes chats, texts and texts with one label, not rows for {job.task.title}.")
+    if job.task.needs_reference:
+        raise UserError(f"The probe takes no rows for {job.task.title}.")
     if job.args.world_size > 1 or job.args.max_steps < 1:
         raise UserError("The probe runs on one process, for --max_steps of 1 or more.")
     options = resolve(job.args).options if is_emonavi(job.args.optim) else None

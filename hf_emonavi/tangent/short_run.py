@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import set_seed
 
-from hf_emonavi.data.batches import Collator
 from hf_emonavi.optim import CLASSES
 from hf_emonavi.optim.groups import factor_named
 from hf_emonavi.tangent import Trace, trace
 from hf_emonavi.tangent.training import Run
 from hf_emonavi.trainer.head import output_layer
-from hf_emonavi.training import losses
+from hf_emonavi.training.forward import Forward
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.trainable import build_model
 
@@ -75,22 +75,19 @@ class ShortRun:
         self.start = {part: torch.cat([w.flatten() for w in named.values()]) for part, named in self.parts.items()}
         self.start |= {part: named[part].clone() for part, named in self.parts.items() if part in named}
         self.epoch_steps = math.ceil(len(job.corpus.train) / self.rows)
-        self.collate = Collator(job.base.pad_token_id(), classify=bool(job.corpus.labels))
+        self.forward = Forward(self.model, job.base.pad_token_id(), job.args.device)
 
     def _summed_loss(self, weights: Weights, examples: list[Any]) -> tuple[Tensor, int]:
-        batch = {name: value.to(self.job.args.device) for name, value in self.collate(examples).items()}
-        labels = batch.pop("labels")
         named: Weights = {}
         for part, originals in self.parts.items():
             pieces = weights[part].flatten().split([w.numel() for w in originals.values()])
             named |= {name: piece.view_as(w) for (name, w), piece in zip(originals.items(), pieces, strict=True)}
         # The fused kernels of attention carry no tangent.
-        plain = sdpa_kernel(SDPBackend.MATH)
-        scorer = losses.Scorer(self.model.get_output_embeddings())
-        targets = losses.Targets.of(labels.cpu(), labels.device)
-        with plain, scorer.sparing(targets):
-            logits = torch.func.functional_call(self.model, named, kwargs=batch).logits
-        return scorer.losses(logits, targets)[0], len(targets.ids)
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            self.forward.through(lambda **inputs: functional_call(self.model, named, (), inputs)),
+        ):
+            return self.job.task.score(self.forward, examples)[0].sum(), sum(map(self.job.task.count, examples))
 
     def loss_of(self, weights: Weights, step: int) -> Tensor:
         epoch, number = divmod(step, self.epoch_steps)

@@ -1,36 +1,30 @@
-"""Chats and texts, learned by a causal language model. `chat.py` settles their template."""
+"""Chats and texts, learned by a causal language model."""
 
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from accelerate.utils import extract_model_from_parallel, is_compiled_module
-from datasets import Dataset
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 
-from hf_emonavi.data.batches import Collator, trained_tokens
-from hf_emonavi.data.chat import ChatFormat
-from hf_emonavi.data.corpus import Corpus, build_corpus
+from hf_emonavi.data.chat import ChatFormat, has_reasoning
 from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
-from hf_emonavi.data.tokens import IGNORED, Encoder, take, tokenize
+from hf_emonavi.data.template import Template, ensure_template, read_template
+from hf_emonavi.data.tokens import IGNORED, Encoder, Example, length_limit
 from hf_emonavi.errors import UserError
-from hf_emonavi.models.generation import Exchange, complete, decoded, judge_replies, spread
-from hf_emonavi.tasks.chat import settle_template
-from hf_emonavi.tasks.task import BATCH_TOKENS, Answer, Decoding, Example, Findings, Prompt, Task
-from hf_emonavi.training.forward import Passes
-from hf_emonavi.training.losses import Scorer, Targets
-from hf_emonavi.training.packing import send
+from hf_emonavi.models.generation import Decoding, complete, decoded
+from hf_emonavi.tasks.task import MAX_LENGTH, Answer, Exchange, Prompt, Task
+from hf_emonavi.training.forward import Forward
 
 logger = logging.getLogger(__name__)
 
+LONGEST_CHAT = 8192  # A chat that is cut loses its last replies.
 OPENING = 32  # The most tokens of a plain text that serve as its prompt.
-PLANNED_ROWS = 64  # To be scored, this many at a time are shared among passes.
 ASK = """inputs = tokenizer.apply_chat_template(
     [{"role": "user", "content": "Hello!"}], add_generation_prompt=True, return_tensors="pt"
 )"""
@@ -40,39 +34,42 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 class Causal(Task):
+    """A prediction says for each reply whether all its tokens are the likeliest. A greedy answer then equals it."""
+
     name = "causal"
     title = "text generation"
+    kinds = ("chat", "text")
     auto = "CausalLM"
     peft_type = "CAUSAL_LM"
     pipeline_tag = "text-generation"
     unit = "token"
-    plain_loss = True
+    measure = "exact_match"
+    generates = True
 
-    @classmethod
-    def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
-        return train.kind() in ("chat", "text")
+    def encoder(
+        self, config: Any, tokenizer: PreTrainedTokenizerBase, options: DataOptions, source: Source, chat: bool
+    ) -> Encoder:
+        """Gives the tokenizer the template that is saved with the result."""
+        if options.chat_template:
+            tokenizer.chat_template = read_template(options.chat_template)
+            if source.kind() == "chat" and (unknown := Template(tokenizer).unknown_markers()):
+                logger.warning(
+                    "The template ends a reply with %s, which is no token of this model. It will spell it out.",
+                    unknown[0],
+                )
+        if chat or source.kind() != "text":
+            ensure_template(tokenizer)
+        if (
+            any(map(has_reasoning, itertools.islice(source.each(), 1000)))
+            and Template(tokenizer).thinks_only_if_asked()
+        ):
+            logger.info("Chats with reasoning are rendered with enable_thinking=True. Pass that at inference too.")
+        default = LONGEST_CHAT if source.kind() == "chat" else MAX_LENGTH
+        limit = length_limit(config, tokenizer, options.max_length, default)
+        return Encoder(tokenizer, limit, options.last_turn_only or source.kind() == "preference")
 
-    def examples(
-        self, source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int, options: DataOptions
-    ) -> Dataset:
-        settle_template(options, source, tokenizer, chat=False)
-        examples = tokenize(source.rows, Encoder(tokenizer, max_length, (), options.last_turn_only), source.name)
-        logger.info("%s: %s.", source.name, examples.summary)
-        return examples.dataset
-
-    def corpus(
-        self,
-        options: DataOptions,
-        train: Source,
-        held_out: Source | None,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        chat: bool,
-    ) -> Corpus:
-        """Give the tokenizer the template that is saved with the result, and encode."""
-        settle_template(options, train, tokenizer, chat or (held_out is not None and held_out.kind() == "chat"))
-        shard = options.shard_of()
-        return build_corpus(train, held_out, tokenizer, max_length, shard=shard, last_turn_only=options.last_turn_only)
+    def encode(self, row: Row, encoder: Encoder) -> list[Example]:
+        return encoder.chat(row) if row["messages"] else encoder.text(row["text"])
 
     def check(self, config: Any, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
         # An encoder such as BERT loads as a causal model too, and would then see the tokens it is to predict.
@@ -88,36 +85,25 @@ class Causal(Task):
     def stop_ids(self, tokenizer: PreTrainedTokenizerBase, chat: bool) -> list[int]:
         return list(ChatFormat(tokenizer).stop_token_ids()) if chat else [tokenizer.eos_token_id]
 
-    def count(self, example: Example) -> int:
-        return trained_tokens(example)
+    def score(self, forward: Forward, examples: Sequence[Example]) -> tuple[Tensor, list[Any]]:
+        losses, likeliest = forward.next_tokens(examples, only_summed=True)
+        return losses, [
+            [bool(reply.all()) for reply in hits.split([end - start for start, end in _replies(example)])]
+            for example, hits in zip(examples, likeliest, strict=False)
+        ]
 
-    def score(self, model: Any, examples: Sequence[Example], pad: int) -> tuple[Tensor, Tensor | None]:
-        return reply_losses(
-            model, [one["input_ids"] for one in examples], [one["labels"] for one in examples], pad
-        ), None
+    def right(self, example: Example, prediction: Any) -> tuple[float, float]:
+        return (sum(prediction), len(prediction)) if example["asked"] else (0, 0)
 
-    def scored(self, model: Any, examples: Dataset, pad: int) -> tuple[Tensor, Tensor | None]:
-        """The plain loss is taken as in training: of packed rows, in chunks."""
-        if not self.plain_loss:
-            return super().scored(model, examples, pad)
-        passes, parts = Passes(model, Collator(pad), model.device), []
-        passes.try_out(model, may_use_flash=False, sharded=False)
-        for start in range(0, len(examples), PLANNED_ROWS):
-            rows = [examples[at] for at in range(start, min(start + PLANNED_ROWS, len(examples)))]
-            groups = passes.plan(rows, BATCH_TOKENS)
-            losses = torch.cat([passes.score(model, [rows[at] for at in group]) for group in groups])[:, 0].cpu()
-            parts.append(losses[torch.tensor(list(itertools.chain(*groups))).argsort()])
-        return torch.cat(parts), None
-
-    def findings(
-        self, model: Any, tokenizer: PreTrainedTokenizerBase, examples: Dataset, pad: int, answers: int
-    ) -> Findings:
-        chosen = take(examples, spread(range(len(examples)), max(1, 4 * answers)))
-        exchanges = [exchange for example in chosen for exchange in _exchanges(example)]
-        if texts := all(len(exchange.prompt) == 1 for exchange in exchanges):
-            cuts = [(prompt + reply, min(OPENING, len(reply) // 2 + 1)) for prompt, reply in exchanges]
-            exchanges = [Exchange(tokens[:cut], tokens[cut:]) for tokens, cut in cuts]
-        return judge_replies(model, tokenizer, exchanges, answers, exact=not texts)
+    def exchanges(self, example: Example, prediction: Any, tokenizer: PreTrainedTokenizerBase) -> list[Exchange]:
+        ids = example["input_ids"]
+        if not example["asked"]:  # A plain text, whose opening is continued.
+            cut = min(OPENING, (len(ids) + 1) // 2)
+            return [reply_to(decoded(tokenizer, ids[:cut]), ids[:cut], ids[cut:], None, tokenizer)]
+        replies = zip(example["asked"], _replies(example), prediction, strict=False)
+        return [
+            reply_to(asked, ids[:start], ids[start:end], right, tokenizer) for asked, (start, end), right in replies
+        ]
 
     def respond(
         self, model: Any, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt], decoding: Decoding
@@ -131,29 +117,27 @@ class Causal(Task):
             except TemplateError as error:
                 raise UserError(f"The model's chat template refuses this chat: {error}") from None
 
-        replies = complete(model, tokenizer, list(map(tokens, prompts)), decoding)
-        return [Answer(decoded(tokenizer, reply)) for reply in replies]
+        return list(map(Answer, complete(model, tokenizer, list(map(tokens, prompts)), decoding)))
 
     def usage(self, chat: bool) -> str:
         return f"{ASK if chat else CONTINUE}\n{GENERATE}"
 
 
-def reply_losses(model: Any, ids: Sequence[list[int]], labels: Sequence[list[int]], pad: int) -> Tensor:
-    """For each sequence, minus the log of the probability of its labelled tokens."""
-    batch = Collator(pad)([{"input_ids": row, "labels": own} for row, own in zip(ids, labels, strict=True)])
-    head = None if is_compiled_module(model) else extract_model_from_parallel(model).get_output_embeddings()
-    device = next(model.parameters()).device
-    targets, scorer = Targets.of(batch["labels"], device), Scorer(head)
-    with scorer.sparing(targets):  # No token attends to the padding after it, so there is no mask.
-        logits = model(input_ids=send(batch["input_ids"], device), use_cache=False).logits
-    each = scorer.losses(logits, targets)[1]
-    return each.new_zeros(batch["labels"].numel()).index_copy(0, targets.places, each).view(targets.shape).sum(1)
+def reply_to(
+    prompt: str, prompt_ids: list[int], reply_ids: list[int], right: bool | None, tokenizer: PreTrainedTokenizerBase
+) -> Exchange:
+    """A right answer is the reply itself, so it need not be generated."""
+    wanted = decoded(tokenizer, reply_ids).strip()
+    return Exchange(
+        prompt, wanted, wanted if right else None, None if right is None else float(right), prompt_ids, reply_ids
+    )
 
 
-def _exchanges(example: Example) -> Iterator[Exchange]:
-    ids, start = example["input_ids"], 0
+def _replies(example: Example) -> Iterator[tuple[int, int]]:
+    """Where each stretch of trained tokens starts and ends."""
+    start = 0
     for trained, stretch in itertools.groupby(label != IGNORED for label in example["labels"]):
         end = start + len(list(stretch))
         if trained:
-            yield Exchange(ids[:start], ids[start:end])
+            yield start, end
         start = end

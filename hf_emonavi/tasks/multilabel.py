@@ -1,62 +1,57 @@
 """Texts with any number of labels each."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from datasets import Dataset
 from torch import Tensor
 from torch.nn import functional
 
-from hf_emonavi.data.labels import classes, keep_numbering
-from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.rows import Row
-from hf_emonavi.data.sources import Source
-from hf_emonavi.errors import UserError
-from hf_emonavi.tasks.classification import LOGITS, Classifier, class_scores
-from hf_emonavi.tasks.task import Answer, Example, Findings, Task
+from hf_emonavi.data.tokens import Example
+from hf_emonavi.tasks.classification import commonest, macro_f1
+from hf_emonavi.tasks.heads import LOGITS, Classifier
+from hf_emonavi.tasks.task import Answer
+from hf_emonavi.training.scores import Metrics
 
 
 class MultiLabel(Classifier):
     name = "multi_label"
     title = "classification with several labels"
+    kinds = ("tagged",)
+    measure = "exact_match"
+    smooths_labels = False
     problem_type = "multi_label_classification"
 
-    @classmethod
-    def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
-        return train.kind() == "tagged"
-
-    @classmethod
-    def for_rows(cls, train: Source, config: Any, labels: Sequence[str]) -> Task:
-        found = classes(Counter(label for row in train.each() for label in row.get("labels", ())), train.name)
-        if not found:
-            raise UserError(f"{train.name}: every row's list of labels is empty.")
-        return cls(tuple(labels or keep_numbering(found, [name for _, name in sorted(config.id2label.items())])))
-
-    def target(self, row: Row) -> list[float]:
+    def target(self, row: Row) -> dict[str, Any]:
         numbers = set(map(self.number, row["labels"]))
-        return [float(number in numbers) for number in range(len(self.labels))]
+        return {"target": [float(number in numbers) for number in range(len(self.labels))]}
 
-    def loss(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
-        wanted = logits.new_tensor([one["target"] for one in examples])
-        return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(1)
 
     def read(self, logits: Tensor) -> Answer:
         """The confidence is that of the least certain of its decisions."""
-        return Answer(self._named(logits > 0), float(logits.abs().min().sigmoid()))
+        return Answer(", ".join(self._named(logits.tolist())), float(logits.abs().min().sigmoid()))
 
     def wanted(self, example: Example) -> str:
-        return self._named(torch.tensor(example["target"]))
+        return ", ".join(self._named(example["target"]))
 
-    def measure(self, logits: Tensor, examples: Dataset) -> Findings:
-        wanted, given = torch.tensor(examples["target"][:]).bool(), logits > 0
-        found = class_scores(self.labels, wanted, given)
-        found.scores["exact_match"] = float((wanted == given).all(1).float().mean())
-        return found
+    def metrics(self, examples: Dataset, predictions: Sequence[Any]) -> Metrics:
+        wanted, given, right = Counter[str](), Counter[str](), Counter[str]()
+        for target, logits in zip(examples["target"][:], predictions, strict=True):
+            own, chosen = self._named(target), self._named(logits.tolist())
+            wanted.update(own)
+            given.update(chosen)
+            right.update(set(own) & set(chosen))
+        return macro_f1(wanted, given, right)
+
+    def trivial(self, examples: Dataset) -> tuple[str, float] | None:
+        return "always giving the commonest labels", commonest(list(map(tuple, examples["target"][:])))
 
     def usage(self, chat: bool) -> str:
         return f"{LOGITS}\nprint([label for number, label in model.config.id2label.items() if logits[number] > 0])"
 
-    def _named(self, chosen: Tensor) -> str:
-        return ", ".join(label for label, on in zip(self.labels, chosen.tolist(), strict=True) if on)
+    def _named(self, values: Iterable[float]) -> list[str]:
+        return [label for label, value in zip(self.labels, values, strict=True) if value > 0]

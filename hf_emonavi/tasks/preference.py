@@ -1,99 +1,89 @@
 """Pairs of a chosen and a rejected reply, learned by direct preference optimisation (Rafailov et al., 2023)."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from datasets import Dataset, Value
+import torch
+from datasets import Dataset
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
-from hf_emonavi.data.corpus import Corpus
-from hf_emonavi.data.examples import TOKENS, encode_rows
+from hf_emonavi.data.batches import trained_tokens
+from hf_emonavi.data.examples import TOKENS
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
-from hf_emonavi.data.tokens import Encoder, tokenizer_digest
+from hf_emonavi.data.tokens import Encoder, Example
 from hf_emonavi.errors import UserError
-from hf_emonavi.models.generation import SAMPLES
-from hf_emonavi.tasks.causal import Causal, reply_losses
-from hf_emonavi.tasks.chat import settle_template
-from hf_emonavi.tasks.task import Example, Findings, Task, with_notes
+from hf_emonavi.tasks.causal import Causal
+from hf_emonavi.tasks.task import Exchange, Task
+from hf_emonavi.training.forward import Forward
 
-BETA = 0.1
 TIE = 1e-3  # A smaller margin is rounding, and counts as half right.
 
 
+@dataclass(frozen=True)
 class Preference(Causal):
-    """The reference is the model before training. Its verdict on each pair is noted once, so no second one is held."""
+    """A prediction is by how much more than the reference the model prefers the chosen reply, in log odds."""
 
     name = "preference"
     title = "preferred replies (DPO)"
+    kinds = ("preference",)
     unit = "pair"
-    plain_loss = False
-    needs_whole_model = True
+    measure = "preference_accuracy"
+    columns: ClassVar = {"rejected_ids": TOKENS, "rejected_labels": TOKENS}
+    needs_reference = True
+    smooths_labels = False
+
+    beta: float = 0.1
 
     @classmethod
-    def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
-        return train.kind() == "preference"
+    def for_rows(cls, train: Source, config: Any, options: DataOptions, labels: Sequence[str]) -> Task:
+        return cls(beta=options.dpo_beta or cls.beta)
 
-    def examples(
-        self, source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int, options: DataOptions
-    ) -> Dataset:
-        settle_template(options, source, tokenizer, chat=True)
-        encoder, limit = Encoder(tokenizer, max_length, (), True), f"--max_length {max_length}"
+    def encode(self, row: Row, encoder: Encoder) -> list[Example]:
+        sides = [encoder.chat(row | {"messages": row[side]}) for side in ("messages", "rejected")]
+        if any(len(side) != 1 for side in sides):
+            raise UserError("the chat template renders this reply as several sequences, and a pair needs one each.")
+        (chosen,), (rejected,) = sides
+        needs = {"needs": max(chosen["needs"], rejected["needs"])}
+        if "skipped" in chosen or "skipped" in rejected:
+            return [needs | {"skipped": f"{encoder.limit} cuts off a whole reply"}]
+        if chosen["input_ids"] == rejected["input_ids"]:
+            return [needs | {"skipped": f"both replies are the same within {encoder.limit}"}]
+        length = 2 * max(len(chosen["input_ids"]), len(rejected["input_ids"]))
+        other = {"rejected_ids": rejected["input_ids"], "rejected_labels": rejected["labels"], "length": length}
+        return [chosen | other | needs]
 
-        def encode(row: Row) -> dict[str, Any]:
-            sides = [list(encoder.encode(row | {"messages": row[side]})) for side in ("messages", "rejected")]
-            if any(len(side) > 1 for side in sides):
-                raise UserError("the chat template renders this reply as several sequences, and a pair needs one each.")
-            (chosen,), (rejected,) = sides
-            if not (chosen["input_ids"] and rejected["input_ids"]):
-                return {"remark": f"left out, as {limit} cuts off a whole reply"}
-            if chosen["input_ids"] == rejected["input_ids"]:
-                return {"remark": f"left out, as both replies are the same within {limit}"}
-            return {name: chosen[name] for name in ("input_ids", "labels", "group")} | {
-                "rejected_ids": rejected["input_ids"],
-                "rejected_labels": rejected["labels"],
-                "beta": options.dpo_beta or BETA,
-                "length": 2 * max(chosen["length"], rejected["length"]),
-                "remark": f"cut at {limit}" * (max(chosen["needs"], rejected["needs"]) > max_length),
-            }
-
-        columns = {"rejected_ids": TOKENS, "rejected_labels": TOKENS, "beta": Value("float64")}
-        return encode_rows(
-            source, encode, columns, [self.name, tokenizer_digest(tokenizer), max_length, options.dpo_beta]
-        )
-
-    def corpus(self, *args: Any, **kwargs: Any) -> Corpus:
-        return Task.corpus(self, *args, **kwargs)
-
-    def sequences(self, example: Example) -> list[tuple[list[int], list[int], dict[str, str]]]:
-        sides = {"chosen": ("input_ids", "labels"), "rejected": ("rejected_ids", "rejected_labels")}
-        return [(example[ids], example[labels], {"reply": side}) for side, (ids, labels) in sides.items()]
-
-    def notes(self, model: Any, examples: Dataset, pad: int) -> dict[str, list[float]]:
-        margins = self.scored(model, with_notes(examples, {"reference": [0.0] * len(examples)}), pad)[1]
-        assert margins is not None
-        return {"reference": margins.tolist()}
+    def shown(self, example: Example) -> list[tuple[list[int], list[int], dict[str, str]]]:
+        sides = {"chosen": example, "rejected": _rejected(example)}
+        return [(side["input_ids"], side["labels"], {"reply": name}) for name, side in sides.items()]
 
     def count(self, example: Example) -> int:
         return 1
 
-    def score(self, model: Any, examples: Sequence[Example], pad: int) -> tuple[Tensor, Tensor | None]:
-        """The output is by how much more than the reference the model prefers the chosen reply, in log odds."""
-        ids = [one[side] for side in ("input_ids", "rejected_ids") for one in examples]
-        labels = [one[side] for side in ("labels", "rejected_labels") for one in examples]
-        chosen, rejected = reply_losses(model, ids, labels, pad).chunk(2)
-        reference, beta = (chosen.new_tensor([one[name] for one in examples]) for name in ("reference", "beta"))
-        margins = rejected - chosen - reference
-        return -functional.logsigmoid(beta * margins), margins.detach()
+    def score(self, forward: Forward, examples: Sequence[Example]) -> tuple[Tensor, list[Any]]:
+        chosen, rejected = forward.next_tokens([*examples, *map(_rejected, examples)], only_summed=False)[0].chunk(2)
+        reference = torch.tensor([example.get("reference", 0.0) for example in examples])
+        margins = rejected - chosen - reference.to(chosen.device, non_blocking=True)
+        return -functional.logsigmoid(self.beta * margins), [] if torch.is_grad_enabled() else margins.tolist()
 
-    def findings(
-        self, model: Any, tokenizer: PreTrainedTokenizerBase, examples: Dataset, pad: int, answers: int
-    ) -> Findings:
-        margins = self.scored(model, examples, pad)[1]
-        assert margins is not None
-        wins = (margins.sign() * (margins.abs() > TIE) + 1) / 2
-        samples = super().findings(model, tokenizer, examples, pad, min(answers, SAMPLES)).samples
-        return Findings({"preference_accuracy": float(wins.mean())}, samples=samples)
+    def right(self, example: Example, prediction: Any) -> tuple[float, float]:
+        return _won(prediction), 1
+
+    def trivial(self, examples: Dataset) -> tuple[str, float] | None:
+        wins = [_won(trained_tokens(example) - trained_tokens(_rejected(example))) for example in examples]
+        return "preferring the longer reply", sum(wins) / len(wins)
+
+    def exchanges(self, example: Example, prediction: Any, tokenizer: PreTrainedTokenizerBase) -> list[Exchange]:
+        return super().exchanges(example, [None], tokenizer)
+
+
+def _rejected(example: Example) -> Example:
+    return {"input_ids": example["rejected_ids"], "labels": example["rejected_labels"]}
+
+
+def _won(margin: float) -> float:
+    return 0.5 if abs(margin) <= TIE else float(margin > 0)

@@ -7,6 +7,7 @@ from hf_emonavi.data.sources import Source
 from hf_emonavi.errors import UserError
 from hf_emonavi.tasks.causal import Causal
 from hf_emonavi.tasks.classification import Classification, PairClassification
+from hf_emonavi.tasks.heads import labels_of
 from hf_emonavi.tasks.multilabel import MultiLabel
 from hf_emonavi.tasks.preference import Preference
 from hf_emonavi.tasks.regression import Regression
@@ -18,10 +19,11 @@ _ALL: tuple[type[Task], ...] = (Preference, MultiLabel, Regression, PairClassifi
 TASKS = {task.name: task for task in _ALL}
 
 
-def choose(train: Source, config: Any, options: DataOptions) -> type[Task]:
+def choose(train: Source, config: Any, options: DataOptions, strict: bool = True) -> type[Task]:
+    """`strict` refuses a flag that is for another task."""
     task = next(task for task in _ALL if task.suits(train, config, options))
     for flag, owner in (("regression", Regression), ("dpo_beta", Preference)):
-        if getattr(options, flag) and task is not owner:
+        if strict and getattr(options, flag) and task is not owner:
             raise UserError(f"--{flag} does not apply to {train.name}, whose rows are for {task.title}.")
     return task
 
@@ -30,6 +32,6 @@ def task_of_model(config: Any) -> Task:
     """The task of a model that no run describes."""
     if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
         return Seq2Seq() if config.is_encoder_decoder else Causal()
-    labels = tuple(name for _, name in sorted(config.id2label.items()))
+    labels = tuple(labels_of(config))
     several = config.problem_type == MultiLabel.problem_type
     return MultiLabel(labels) if several else Regression(labels) if len(labels) == 1 else Classification(labels)

@@ -15,9 +15,11 @@ from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
+from hf_emonavi.data.tokens import Example
 from hf_emonavi.errors import UserError
-from hf_emonavi.tasks.classification import LOGITS, Classifier
-from hf_emonavi.tasks.task import Answer, Example, Findings, Task
+from hf_emonavi.tasks.heads import LOGITS, Classifier
+from hf_emonavi.tasks.task import Answer, Task
+from hf_emonavi.training.scores import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +30,24 @@ LEAST_SPREAD = 0.01  # Below it, a new head's own noise makes the result worse t
 class Regression(Classifier):
     name = "regression"
     title = "regression"
+    kinds = ("labelled",)
+    smooths_labels = False
     problem_type = "regression"
 
     @classmethod
     def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
-        if train.kind() != "labelled":
-            return False
-        return options.regression or are_quantities(Counter(row["label"] for row in train.each() if row["label"]))
+        if not super().suits(train, config, options) or options.regression is not None:
+            return super().suits(train, config, options) and bool(options.regression)
+        return are_quantities(Counter(row["label"] for row in train.each() if row["label"]))
 
     @classmethod
-    def for_rows(cls, train: Source, config: Any, labels: Sequence[str]) -> Task:
+    def for_rows(cls, train: Source, config: Any, options: DataOptions, labels: Sequence[str]) -> Task:
         return cls(("value",))
 
-    def target(self, row: Row) -> list[float]:
+    def target(self, row: Row) -> dict[str, Any]:
         try:
             if math.isfinite(value := float(row["label"])):
-                return [value]
+                return {"target": [value]}
         except ValueError:
             pass
         raise UserError(f"the label {listed([row['label']])} is not a number with a decimal point.")
@@ -65,8 +69,8 @@ class Regression(Classifier):
             if name in fresh and param.shape == (1,):
                 param.data.fill_(values.mean())
 
-    def loss(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
-        return (logits - logits.new_tensor([one["target"] for one in examples])).square()[:, 0]
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        return (logits - labels).square()[:, 0]
 
     def read(self, logits: Tensor) -> Answer:
         return Answer(f"{float(logits[0]):.4g}")
@@ -74,12 +78,16 @@ class Regression(Classifier):
     def wanted(self, example: Example) -> str:
         return self.read(torch.tensor(example["target"])).text
 
-    def measure(self, logits: Tensor, examples: Dataset) -> Findings:
-        wanted = torch.tensor(examples["target"][:])
-        scores = {"mean_absolute_error": float((logits - wanted).abs().mean())}
+    def metrics(self, examples: Dataset, predictions: Sequence[Any]) -> Metrics:
+        wanted, given = torch.tensor(examples["target"][:]), torch.stack(list(predictions))
+        scores = {"mean_absolute_error": float((given - wanted).abs().mean())}
         if len(wanted) > 2:
-            scores["correlation"] = float(torch.corrcoef(torch.cat([logits, wanted], 1).T)[0, 1].nan_to_num())
-        return Findings(scores)
+            scores["correlation"] = float(torch.corrcoef(torch.cat([given, wanted], 1).T)[0, 1].nan_to_num())
+        return Metrics(scores)
+
+    def trivial(self, examples: Dataset) -> tuple[str, float] | None:
+        wanted = torch.tensor(examples["target"][:], dtype=torch.float64)[:, 0]
+        return "always giving the mean", float(wanted.var(correction=0))
 
     def usage(self, chat: bool) -> str:
         return f"{LOGITS}\nprint(float(logits[0]))"

@@ -1,22 +1,35 @@
 """What the recipes need to know of a task. A new one is a subclass in a file of its own, listed in `registry.py`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import transformers
 from datasets import Dataset
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
-from hf_emonavi.data.corpus import Corpus, split_corpus
+from hf_emonavi.data.batches import Padding, trained_tokens
+from hf_emonavi.data.digests import digest_files
+from hf_emonavi.data.examples import encode_source
 from hf_emonavi.data.options import DataOptions
+from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
-from hf_emonavi.data.tokens import column, take
+from hf_emonavi.data.tokens import IGNORED, Encoder, Example, length_limit
+from hf_emonavi.errors import UserError
+from hf_emonavi.models.generation import Decoding
+from hf_emonavi.training.forward import Forward
+from hf_emonavi.training.scores import Metrics
 
-Example = Mapping[str, Any]
-BATCH_TOKENS = 2048  # In one pass outside training.
+MAX_LENGTH = 1024
+
+Batch = dict[str, Tensor]
+"""The model's inputs, with what the loss needs under "labels"."""
 
 
 @dataclass(frozen=True)
@@ -29,80 +42,73 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Decoding:
-    chat: bool = True
-    max_new_tokens: int = 256
-    temperature: float = 0.0
-    on_text: Callable[[str], None] | None = None  # Takes the answer to a single prompt as it grows.
-
-
-@dataclass(frozen=True)
 class Answer:
     text: str
     confidence: float | None = None
 
 
-@dataclass
-class Findings:
-    """What a model did with held-out examples, besides its loss. `samples` are the user's data, and stay local."""
+@dataclass(frozen=True)
+class Exchange:
+    """A held-out prompt, the answer that the data has, and the model's. One that is not known must be generated."""
 
-    scores: dict[str, float] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)  # For a score that is not over all examples.
-    classes: list[dict[str, Any]] = field(default_factory=list)
-    confusions: list[dict[str, Any]] = field(default_factory=list)
-    samples: list[dict[str, str]] = field(default_factory=list)
+    prompt: str
+    wanted: str
+    answer: str | None = None
+    score: float | None = None  # 1 if it is right and 0 if it is wrong, unless the user's metric says otherwise.
+    prompt_ids: Sequence[int] = ()
+    reply_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Task:
     name: ClassVar[str]  # As stored in a run's record.
     title: ClassVar[str]  # As in "tuned for <this>".
+    kinds: ClassVar[tuple[str, ...]]  # Of the rows that it learns from, as `kind_of_row` names them.
     auto: ClassVar[str]  # The model is an AutoModelFor<this>.
     peft_type: ClassVar[str]
     pipeline_tag: ClassVar[str]
     unit: ClassVar[str]  # What its loss is a mean over.
-    # The recipes pack and chunk the passes of a plain cross-entropy themselves. Otherwise they train on `score`.
-    plain_loss: ClassVar[bool] = False
-    needs_whole_model: ClassVar[bool] = False  # On each process, for `notes`, so that no engine may shard it.
+    measure: ClassVar[str | None] = None  # The name of the score that `right` counts.
+    columns: ClassVar[dict[str, Any]] = {}  # Of its examples, besides those that all have.
+    generates: ClassVar[bool] = False  # Its answers are written token by token.
+    # Its loss compares the model with the model as it began. Each example then gets that one's prediction as
+    # "reference", and dropout is off.
+    needs_reference: ClassVar[bool] = False
+    smooths_labels: ClassVar[bool] = True
 
     labels: tuple[str, ...] = ()
 
-    # The data.
+    # From rows to examples.
 
     @classmethod
     def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
         """Whether these rows, and a model with this configuration, ask for the task."""
-        raise NotImplementedError
+        return train.kind() in cls.kinds
 
     @classmethod
-    def for_rows(cls, train: Source, config: Any, labels: Sequence[str]) -> "Task":
-        """`labels` are those of the stage or the adapter that goes on training."""
+    def for_rows(cls, train: Source, config: Any, options: DataOptions, labels: Sequence[str]) -> "Task":
+        """`labels` are those of the stage, adapter or run that goes on training."""
         return cls()
 
-    def examples(
-        self, source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int, options: DataOptions
-    ) -> Dataset:
-        """The rows as tokens, with at least the columns input_ids, labels, length and group."""
+    def encoder(
+        self, config: Any, tokenizer: PreTrainedTokenizerBase, options: DataOptions, source: Source, chat: bool
+    ) -> Encoder:
+        """`chat` says that the run has chats, if not in this source."""
+        if options.chat_template:
+            raise UserError(f"A model for {self.title} reads its text as it is, so it takes no --chat_template.")
+        return Encoder(tokenizer, length_limit(config, tokenizer, options.max_length, MAX_LENGTH))
+
+    def encode(self, row: Row, encoder: Encoder) -> list[Example]:
+        """The examples of a row, which as a rule is one. `data/examples.py` lists their keys."""
         raise NotImplementedError
 
-    def corpus(
-        self,
-        options: DataOptions,
-        train: Source,
-        held_out: Source | None,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        chat: bool,
-    ) -> Corpus:
-        """`chat` says that an earlier stage had chats."""
+    def examples(self, source: Source, encoder: Encoder) -> Dataset:
+        code = digest_files(Path(inspect.getfile(kind)) for kind in type(self).__mro__[:-1])
+        encode = functools.partial(self.encode, encoder=encoder)
+        return encode_source(source, encoder, encode, self.columns, [repr(self), code])
 
-        def encode(source: Source) -> Dataset:
-            return self.examples(source, tokenizer, max_length, options)
-
-        return split_corpus(train, held_out, encode, self.labels, options.shard_of())
-
-    def sequences(self, example: Example) -> list[tuple[list[int], list[int], dict[str, str]]]:
-        """To show an example: tokens, a label or IGNORED for each, and any notes on them."""
+    def shown(self, example: Example) -> list[tuple[list[int], list[int], dict[str, str]]]:
+        """For `emonavi data`: tokens, a label or IGNORED for each, and any notes on them."""
         return [(example["input_ids"], example["labels"], {})]
 
     # The model.
@@ -116,6 +122,8 @@ class Task:
 
     def check(self, config: Any, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
         """Refuse a model that cannot learn the task, and complete its tokenizer."""
+        if not self.has_model_for(config):
+            raise UserError(f"{name} is a {config.model_type} model, which Transformers cannot use for {self.title}.")
 
     def model_settings(self) -> dict[str, Any]:
         """For `from_pretrained`."""
@@ -128,40 +136,55 @@ class Task:
     def start_head(self, model: Any, fresh: set[str], train: Dataset) -> None:
         """Give a head that was drawn at random a better start."""
 
-    def notes(self, model: Any, examples: Dataset, pad: int) -> dict[str, list[float]]:
-        """The columns that the loss needs of the model as it is before training. See `needs_whole_model`."""
-        return {}
-
     def stop_ids(self, tokenizer: PreTrainedTokenizerBase, chat: bool) -> list[int]:
         """The tokens that end an answer in training."""
         return []
 
-    # The loss.
+    # From examples to a loss.
 
     def count(self, example: Example) -> int:
         """How many units the example has."""
-        return 1
+        return trained_tokens(example)
 
-    def score(self, model: Any, examples: Sequence[Example], pad: int) -> tuple[Tensor, Tensor | None]:
-        """Each example's loss, summed over its units, and the outputs that `findings` wants of it."""
-        raise NotImplementedError
+    def collate(self, examples: Sequence[Example], pad: Padding) -> Batch:
+        labels = pad([example["labels"] for example in examples], IGNORED)
+        return pad.inputs([example["input_ids"] for example in examples]) | {"labels": labels}
 
-    def scored(self, model: Any, examples: Dataset, pad: int) -> tuple[Tensor, Tensor | None]:
-        """`score` for any number of examples, with no gradient, on the CPU."""
-        order = column(examples, "length").argsort(kind="stable")[::-1].copy()
-        with torch.no_grad():
-            parts = [self.score(model, batch, pad) for batch in batches(take(examples, order))]
-        back = torch.from_numpy(order.argsort())
-        losses = torch.cat([loss for loss, _ in parts]).cpu()[back]
-        outputs = [output for _, output in parts if output is not None]
-        return losses, torch.cat(outputs).cpu()[back] if outputs else None
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """Each example's, summed over its units. The default is the cross-entropy."""
+        flat = logits.flatten(0, -2), labels.flatten()
+        each = functional.cross_entropy(*flat, reduction="none", label_smoothing=smoothing)
+        return each.view(len(labels), -1).sum(1)
 
-    # The result.
+    def predict(self, logits: Tensor, labels: Tensor) -> list[Any]:
+        """For each example, what the scores need of the model's output. The default is its choice for each label."""
+        return [
+            chosen[own != IGNORED].tolist() for chosen, own in zip(logits.argmax(-1).cpu(), labels.cpu(), strict=True)
+        ]
 
-    def findings(
-        self, model: Any, tokenizer: PreTrainedTokenizerBase, examples: Dataset, pad: int, answers: int
-    ) -> Findings:
-        """`answers` is the most that may be generated."""
+    def score(self, forward: Forward, examples: Sequence[Example]) -> tuple[Tensor, list[Any]]:
+        """The losses of one micro-batch, and outside training its predictions."""
+        batch = forward.send(self.collate(examples, forward.pad))
+        labels = batch.pop("labels")
+        logits = forward.logits(batch)
+        predictions = [] if torch.is_grad_enabled() else self.predict(logits, labels)
+        return self.loss(logits, labels, forward.smoothing), predictions
+
+    # From predictions to scores and answers.
+
+    def right(self, example: Example, prediction: Any) -> tuple[float, float]:
+        """An example's right answers, and all its answers. Their ratio over the held-out rows chooses the weights."""
+        return 0, 0
+
+    def metrics(self, examples: Dataset, predictions: Sequence[Any]) -> Metrics:
+        """Any further scores."""
+        return Metrics()
+
+    def trivial(self, examples: Dataset) -> tuple[str, float] | None:
+        """An answer that needs no model, and its `measure` on these examples, or with no measure its loss."""
+        return None
+
+    def exchanges(self, example: Example, prediction: Any, tokenizer: PreTrainedTokenizerBase) -> list[Exchange]:
         raise NotImplementedError
 
     def respond(
@@ -172,30 +195,3 @@ class Task:
     def usage(self, chat: bool) -> str:
         """Python that tries `model` and `tokenizer`, for the card."""
         raise NotImplementedError
-
-
-def with_notes(examples: Dataset, notes: dict[str, list[float]]) -> Dataset:
-    for name, values in notes.items():
-        examples = examples.add_column(name, values)
-    return examples
-
-
-def batches(longest_first: Dataset) -> Iterator[list[Example]]:
-    batch: list[Example] = []
-    for example in longest_first:
-        if batch and (len(batch) + 1) * batch[0]["length"] > BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(example)
-    yield batch
-
-
-def padded(rows: Sequence[Sequence[int]], value: int, model: Any, left: bool = False) -> Tensor:
-    width = max(map(len, rows))
-    filled = [[value] * (width - len(row)) + [*row] if left else [*row] + [value] * (width - len(row)) for row in rows]
-    return torch.tensor(filled, device=next(model.parameters()).device)
-
-
-def inputs_of(rows: Sequence[Sequence[int]], pad: int, model: Any, left: bool = False) -> dict[str, Tensor]:
-    mask = padded([[1] * len(row) for row in rows], 0, model, left)
-    return {"input_ids": padded(rows, pad, model, left), "attention_mask": mask}

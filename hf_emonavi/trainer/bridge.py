@@ -1,20 +1,14 @@
-"""Finding a Trainer's EmoNavi and its settings, and what holds while the two train."""
+"""Finding a Trainer's EmoNavi and its settings."""
 
 from __future__ import annotations
-
-import contextlib
-import functools
-from collections.abc import Iterator
 
 from transformers import Trainer
 
 from hf_emonavi.control.members import member_of
 from hf_emonavi.control.options import build
-from hf_emonavi.engines import engine as layouts
 from hf_emonavi.optim import EmoNavi
 from hf_emonavi.trainer import card
-from hf_emonavi.trainer.callback import EmoNaviCallback
-from hf_emonavi.trainer.settings import Settings, as_arguments, resolve, substituted
+from hf_emonavi.trainer.settings import Settings, resolve
 
 
 def is_emonavi(optim: object) -> bool:
@@ -45,7 +39,7 @@ def card_section(trainer: Trainer) -> str:
     return card.section(optimizer, callback.schedule, callback.stopped) if optimizer and callback else ""
 
 
-def _settings(trainer: Trainer) -> Settings:
+def settings_of(trainer: Trainer) -> Settings:
     if _given_class(trainer):
         cls, given = trainer.optimizer_cls_and_kwargs
         return resolve(trainer.args, build(given, cls.member))
@@ -54,28 +48,3 @@ def _settings(trainer: Trainer) -> Settings:
         is_emonavi(trainer.args.optim) and optimizer is not None and optimizer.options == resolve(trainer.args).options
     )
     return resolve(trainer.args, None if optimizer is None or created else optimizer.options)
-
-
-@contextlib.contextmanager
-def training(trainer: Trainer, resuming: bool) -> Iterator[None]:
-    """Everything that holds only while `train()` runs."""
-    settings = _settings(trainer)
-    callback = EmoNaviCallback(trainer, settings, functools.partial(find_optimizer, trainer))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(layouts.checked(trainer, settings))
-        if (used := find_optimizer(trainer)) and used.control.steps:
-            # Go on from what the user sees as the result: the checkpoint just loaded, or else the average.
-            used.holds_average |= resuming
-            used.restart()
-        trainer._emonavi = callback
-        schedule = {
-            name: value for name, value in as_arguments(trainer.args, settings).items() if name == "lr_scheduler_type"
-        }
-        stack.enter_context(substituted(vars(trainer.args), schedule))
-        trainer.add_callback(callback)
-        stack.callback(trainer.remove_callback, callback)
-        try:
-            yield
-        except BaseException:
-            callback.on_interruption()
-            raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,10 +12,10 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_emonavi.control.controller import BAD_GRADIENT, ZERO_LOSS
-from hf_emonavi.engines.zero_shards import ZeroEngine
+from hf_emonavi.engines.choice import engine_of
 from hf_emonavi.optim import EmoNavi, groups
-from hf_emonavi.optim.sharding.engine import Engine
 from hf_emonavi.trainer import card, roles
+from hf_emonavi.trainer.bridge import find_optimizer
 from hf_emonavi.trainer.settings import Settings
 
 MAX_SKIPS_IN_A_ROW = 20  # fp16 may need 16 halvings to find its first loss scale
@@ -33,8 +32,8 @@ class EmoNaviCallback(TrainerCallback):
 
     optimizer: EmoNavi
 
-    def __init__(self, trainer: Trainer, settings: Settings, find: Callable[[], EmoNavi | None]) -> None:
-        self.trainer, self.settings, self._find = trainer, settings, find
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self.trainer, self.settings, self._engine = trainer, settings, engine_of(trainer)
         self.schedule = "none"
         self.stopped = False
         self._loss: Tensor | None = None
@@ -65,30 +64,22 @@ class EmoNaviCallback(TrainerCallback):
     def gradient_norm(self) -> float | Tensor:
         """Stands in for Trainer's clipping: the optimizer measures the gradient here, and clips within its step."""
         if self._norm is None:
-            if isinstance(self.optimizer.engine, ZeroEngine):
-                self._norm = self.optimizer.engine.end_update()
-            else:
-                self.trainer.accelerator.unscale_gradients()
-                self.optimizer.observe(self._take_loss())
-                self._norm = self.optimizer.observed.norm if self.optimizer.observed else 0.0
+            self._norm = self._engine.measure(self.trainer, self.optimizer, self._take_loss)
         return self._norm
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        optimizer = self._find()
+        optimizer = find_optimizer(self.trainer)
         if optimizer is None:
             raise ValueError(
                 "optim='emonavi' was asked for, but the trainer has another optimizer. "
                 "Remove optimizers=, optimizer_cls_and_kwargs= or the override of create_optimizer."
             )
         self.optimizer = optimizer
-        if self.trainer.is_deepspeed_enabled:
-            optimizer.engine = ZeroEngine(self.trainer.model_wrapped, optimizer, self._take_loss)
-        else:
-            optimizer.engine = Engine(self.trainer.model)
-            if not optimizer.control.steps:
-                optimizer.find_lora(self.trainer.model.named_parameters())
-                if body := roles.pretrained_in_proportion(self.trainer.model):
-                    optimizer.pace_by_size(body)
+        self._engine.connect(self.trainer, optimizer, self._take_loss)
+        if not self._engine.holds_optimizer and not optimizer.control.steps:
+            optimizer.find_lora(self.trainer.model.named_parameters())
+            if body := roles.pretrained_in_proportion(self.trainer.model):
+                optimizer.pace_by_size(body)
         # Accelerate holds the scheduler back on an fp16 overflow only if the scaler does not call step().
         optimizer._step_supports_amp_scaling = False
         self._adopt_settings(resumed=state.global_step > 0)
@@ -112,8 +103,8 @@ class EmoNaviCallback(TrainerCallback):
             return "; direction: matrix"
         wanted = any(groups.wants_matrix_direction(group, optimizer.options) for group in optimizer.param_groups)
         has_lora = any(groups.factor_named(name) for name, _ in self.trainer.model.named_parameters())
-        cut = wanted and has_lora and isinstance(optimizer.engine, ZeroEngine)
-        return "; direction: Adam's, since ZeRO cuts across LoRA's matrices" if cut else ""
+        cut = wanted and has_lora and self._engine.holds_optimizer
+        return f"; direction: Adam's, since {self._engine.name} cuts across LoRA's matrices" if cut else ""
 
     def _adopt_settings(self, resumed: bool) -> None:
         asked, optimizer = self.settings.options, self.optimizer
@@ -186,9 +177,9 @@ class EmoNaviCallback(TrainerCallback):
 
     def on_interruption(self) -> None:
         """Leave the model as a finished run does, so that whatever the user then does to it is what gets saved."""
-        if (optimizer := self._find()) is None:
+        if (optimizer := find_optimizer(self.trainer)) is None:
             return
-        if isinstance(optimizer.engine, ZeroEngine):  # that would take a collective, which other processes may miss
+        if self._engine.holds_optimizer:  # that would take a collective, which other processes may miss
             self._versions = [param._version for param in self.trainer.model.parameters()]
             return
         with contextlib.suppress(RuntimeError):  # the device itself may be what failed
@@ -196,7 +187,7 @@ class EmoNaviCallback(TrainerCallback):
 
     def show_result(self) -> None:
         """Have the model hold the averaged weights, unless the user has given it others since an interruption."""
-        optimizer = self._find()
+        optimizer = find_optimizer(self.trainer)
         untouched = self._versions is None or self._versions == [p._version for p in self.trainer.model.parameters()]
         if optimizer and untouched:
             optimizer.eval()

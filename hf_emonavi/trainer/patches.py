@@ -1,94 +1,85 @@
-"""Every method of Transformers and Accelerate that is wrapped, in one table, and the code that puts it in place.
+"""The methods of Trainer that the import wraps. With any other optimizer, each only passes the call on.
 
-The one that is not here is `TrainingArguments.__post_init__`: `registration.py` wraps it before Trainer is imported.
+The one patch that is not here is of `TrainingArguments`: `registration.py` makes it before Trainer is imported.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import transformers
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
-from hf_emonavi.trainer import bridge, wrappers
-from hf_emonavi.trainer.settings import substituted
+from hf_emonavi.engines.choice import engine_of
+from hf_emonavi.optim import CLASSES, EmoNavi
+from hf_emonavi.substitution import substituted
+from hf_emonavi.trainer import head
+from hf_emonavi.trainer.bridge import is_emonavi, wants_emonavi
+from hf_emonavi.trainer.settings import resolve
+from hf_emonavi.trainer.subclass import WithEmoNavi
 
-ON_IMPORT = "on the class, from the import on; with any other optimizer it only passes the call on"
-FOR_GOOD = "on a trainer that has trained with EmoNAVI"
-IN_TRAINING = "on such a trainer, while train() runs"
-
+Method = Callable[..., Any]
 _WRAPPED = "_emonavi_wrapped"
 
 
-def _training_loop(stock: Callable[..., Any], trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
-    if not bridge.wants_emonavi(trainer):
+def _optimizer_class(stock: Method, args: TrainingArguments, *rest: Any, **named: Any) -> Any:
+    if not is_emonavi(args.optim):
+        return stock(args, *rest, **named)
+    options = asdict(resolve(args).options)
+    return CLASSES[options.pop("member")], options
+
+
+def _create_optimizer(stock: Method, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    if trainer.optimizer is not None or not wants_emonavi(trainer):
         return stock(trainer, *args, **kwargs)
-    if not hasattr(trainer, "_emonavi"):
-        for owner, name, wrapped in _bound(trainer, FOR_GOOD):
-            setattr(owner, name, wrapped)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(bridge.training(trainer, resuming=kwargs.get("resume_from_checkpoint") is not None))
-        for owner, name, wrapped in _bound(trainer, IN_TRAINING):
-            stack.enter_context(substituted(vars(owner), {name: wrapped}))
-        return stock(trainer, *args, **kwargs)
+    # Trainer takes each group's decay from the arguments, whatever the optimizer's options say.
+    with substituted(vars(trainer.args), {"weight_decay": resolve(trainer.args).options.weight_decay}):
+        optimizer = stock(trainer, *args, **kwargs)
+    if isinstance(optimizer, EmoNavi):
+        head.split_off(optimizer, trainer.model)
+        optimizer.engine.loads_weights_last = sliced = engine_of(trainer).holds_optimizer
+        if not sliced:
+            optimizer.find_lora(trainer.model.named_parameters())
+    return optimizer
 
 
-# A wrapper's first argument is the method that it replaces. One on a trainer gets that trainer next.
-PATCHES: dict[str, tuple[str, Callable[..., Any]]] = {
-    "get_optimizer_cls_and_kwargs": (ON_IMPORT, wrappers.optimizer_class),
-    "create_optimizer": (ON_IMPORT, wrappers.create_optimizer),
-    # Not train() itself, which goes on to change the arguments for each trial of a search.
-    "_inner_training_loop": (ON_IMPORT, _training_loop),
-    "evaluation_loop": (FOR_GOOD, wrappers.evaluation_loop),
-    "save_model": (FOR_GOOD, wrappers.save_model),
-    "create_model_card": (FOR_GOOD, wrappers.create_model_card),
-    "accelerator.prepare": (IN_TRAINING, wrappers.prepare),
-    "accelerator.backward": (IN_TRAINING, wrappers.backward),
-    "get_batch_samples": (IN_TRAINING, wrappers.count_labels),
-    "_clip_grad_norm": (IN_TRAINING, wrappers.gradient_norm),
-    "_get_grad_norm": (IN_TRAINING, wrappers.gradient_norm),
-    "_run_epoch": (IN_TRAINING, wrappers.run_epoch),
-    "log": (IN_TRAINING, wrappers.log),
-    "_save_checkpoint": (IN_TRAINING, wrappers.save_checkpoint),  # and within it, the model's save_pretrained
-    "_load_optimizer_and_scheduler": (IN_TRAINING, wrappers.load_optimizer),
-    "_load_best_model": (IN_TRAINING, wrappers.load_best_model),
-}
+def _train(stock: Method, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    """Someone else's Trainer gets our methods by becoming a subclass of its class. A trial may choose EmoNAVI later."""
+    if not isinstance(trainer, WithEmoNavi) and (wants_emonavi(trainer) or kwargs.get("trial") is not None):
+        trainer.__class__ = _with_emonavi(type(trainer))
+    return stock(trainer, *args, **kwargs)
 
 
-def _stock(owner: Any, name: str) -> Callable[..., Any]:
-    """Some are private, so a new release of Transformers may have dropped one."""
-    if not hasattr(owner, name):
-        raise ImportError(
-            f"hf-emonavi does not support transformers {transformers.__version__}: Trainer has no {name}."
-        )
-    return getattr(owner, name)
+@functools.cache
+def _with_emonavi(kind: type) -> type:
+    return type(kind.__name__, (WithEmoNavi, kind), {"__module__": kind.__module__, "__doc__": kind.__doc__})
 
 
-def _bound(trainer: Trainer, when: str) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    for path, (applies, wrapper) in PATCHES.items():
-        if applies == when:
-            inner, _, name = path.rpartition(".")
-            owner = getattr(trainer, inner) if inner else trainer
-            stock = _stock(owner, name)
-            yield owner, name, functools.wraps(stock)(functools.partial(wrapper, stock, trainer))
+# A wrapper's first argument is the method that it replaces.
+PATCHES = {"get_optimizer_cls_and_kwargs": _optimizer_class, "create_optimizer": _create_optimizer, "train": _train}
+OVERRIDES = [name for name, value in vars(WithEmoNavi).items() if callable(value) and "emonavi" not in name]
 
 
-def _for_the_class(name: str, wrapper: Callable[..., Any]) -> Any:
-    stock = _stock(Trainer, name)
-
+def _wrapped(stock: Method, wrapper: Method) -> Method:
     @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, *args, **kwargs)
 
-    return staticmethod(wrapped) if isinstance(vars(Trainer).get(name), staticmethod) else wrapped
+    return wrapped
 
 
 def wrap_trainer() -> None:
+    # Some are private, so a new release of Transformers may have dropped one.
+    if missing := [name for name in (*PATCHES, *OVERRIDES) if not hasattr(Trainer, name)]:
+        version = transformers.__version__
+        raise ImportError(f"hf-emonavi does not support transformers {version}: Trainer has no {missing[0]}.")
     if not getattr(Trainer, _WRAPPED, False):
-        for name, (applies, wrapper) in PATCHES.items():
-            if applies == ON_IMPORT:
-                setattr(Trainer, name, _for_the_class(name, wrapper))
+        for name, wrapper in PATCHES.items():
+            wrapped = _wrapped(getattr(Trainer, name), wrapper)  # type: ignore[arg-type]
+            setattr(
+                Trainer, name, staticmethod(wrapped) if isinstance(vars(Trainer).get(name), staticmethod) else wrapped
+            )
         setattr(Trainer, _WRAPPED, True)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import SchedulerType, TrainingArguments
@@ -125,16 +124,3 @@ def as_arguments(args: TrainingArguments, settings: Settings) -> dict[str, Any]:
     if settings.drop_schedule:
         values["lr_scheduler_type"] = SchedulerType("constant_with_warmup" if args.get_warmup_steps(1) else "constant")
     return values
-
-
-@contextlib.contextmanager
-def substituted(target: dict[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    """Change entries for a while only, since users go on to use the same arguments with other optimizers."""
-    before = {name: target[name] for name in values if name in target}
-    target.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            target.pop(name, None)
-        target.update(before)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from hf_emonavi.engines.choice import sharding_requested
 from hf_emonavi.engines.hardware import chose_precision, gpu_has_bf16
 from hf_emonavi.errors import UserError, require_at_least
 from hf_emonavi.trainer import is_emonavi, mark_as_set, resolve
@@ -23,10 +24,10 @@ FIXED = {
     "auto_find_batch_size": (False, "a changed batch size would lose the place in the data"),
     "batch_eval_metrics": (False, "the held-out loss is a mean over all tokens"),
     "average_tokens_across_devices": (True, "the loss is a mean over the tokens of all processes"),
-    "greater_is_better": (False, "the best model is the one with the lowest held-out loss"),
+    "greater_is_better": (False, "a higher --metric and a lower loss are always the better"),
 }
-# These are checked against each other by `TrainingArguments` before `schedule.py` has filled in the rest.
-SCHEDULED = ("load_best_model_at_end", "eval_strategy")
+# The validator does what these ask for, in Trainer's place.
+VALIDATED = ("load_best_model_at_end", "metric_for_best_model", "eval_strategy", "eval_steps", "eval_on_start")
 # `hub.py` uploads the result. Trainer would upload the whole folder, and pickle the token into each checkpoint.
 UPLOAD = ("push_to_hub", "hub_token")
 
@@ -35,10 +36,8 @@ def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
     """The arguments for what the user gave. This also joins the process group."""
     _check(given)
     values = {**CHANGED_DEFAULTS, "output_dir": default_output_dir(recipe), **given}
-    values = {key: value for key, value in values.items() if key not in (*SCHEDULED, *UPLOAD)}
-    if "per_device_train_batch_size" in given:
-        values.setdefault("per_device_eval_batch_size", given["per_device_train_batch_size"])
-    # With buffers broadcast in a forward pass, processes could not make different numbers of passes.
+    values = {key: value for key, value in values.items() if key not in (*VALIDATED, *UPLOAD)}
+    # With buffers broadcast in a forward pass, processes could not make different numbers of micro-batches.
     values.setdefault("ddp_broadcast_buffers", False)
     if not torch.accelerator.is_available():
         values.setdefault("dataloader_pin_memory", False)
@@ -60,9 +59,6 @@ def build_arguments(recipe: str, given: dict[str, Any]) -> TrainingArguments:
     if args.n_gpu > 1:
         logger.info("Using one of %d GPUs. The emonavi command and `accelerate launch` use them all.", args.n_gpu)
         args._n_gpu = 1  # Trainer would fall back on nn.DataParallel.
-    if args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:
-        # Without this, ZeRO-3 saves shards only, and no model that Transformers can load.
-        args.deepspeed_plugin.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     return args
 
 
@@ -71,19 +67,10 @@ def _check(given: dict[str, Any]) -> None:
         if given.get(name, value) != value:
             raise UserError(f"The recipes need --{name} {value}, because {reason}.")
     if given.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
-        raise UserError("--metric_for_best_model must be eval_loss, the only metric that the recipes compute.")
+        raise UserError("--metric_for_best_model can only be eval_loss. To choose by another score, give --metric.")
     counts = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
     require_at_least(1, **{name: given.get(name) for name in counts})
     require_at_least(0, learning_rate=given.get("learning_rate"))
     for name in ("num_train_epochs", "max_steps", "eval_steps", "save_steps"):
         if not 0 < given.get(name, 1) < float("inf") and (name, given[name]) != ("max_steps", -1):
             raise UserError(f"--{name} must be above 0; got {given[name]}.")
-
-
-def sharding_requested(given: dict[str, Any]) -> bool:
-    return any(given.get(engine) or launched_with(engine) for engine in ("fsdp", "deepspeed"))
-
-
-def launched_with(engine: str) -> bool:
-    """Whether `accelerate launch` asks for "fsdp" or "deepspeed"."""
-    return os.environ.get(f"ACCELERATE_USE_{engine.upper()}", "").lower() == "true"

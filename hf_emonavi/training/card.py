@@ -12,9 +12,8 @@ from hf_emonavi.runs.records import Record
 from hf_emonavi.trainer import is_emonavi
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.options import LoraOptions
-from hf_emonavi.training.schedule import rows_per_step
 
-SUFFIXES = r"(\.(jsonl?|[ct]sv|parquet|txt|md|xlsx|gz))+$"
+SUFFIXES = r"(\.(jsonl?|[ct]sv|parquet|txt|md|xlsx|conll|gz))+$"
 
 
 def data_name(job: Job) -> str:
@@ -28,6 +27,7 @@ def run_card(
     after: Evaluation,
     record: Record,
     optimizer_section: str,
+    processes: int,
 ) -> str:
     """The README.md of a run. `optimizer_section` is EmoNAVI's own, and empty for any other optimizer."""
     args, options, base = job.args, job.options, job.base
@@ -43,9 +43,9 @@ def run_card(
     hub_dataset = options.dataset_name if is_hub_name(options.dataset_name) else None
     scores = [
         EvalResult(task.pipeline_tag, hub_dataset or "custom", as_text(data_name(job)), name, value)
-        for name, value in {"loss": after.loss, **after.findings.scores}.items()
+        for name, value in {"loss": after.loss, **after.metrics.scores}.items()
     ]
-    licence = base.licence()
+    licence, settings = base.licence(), _settings(job, record, processes) | ({} if ours else _peer_settings(args))
     return render(
         f"{shown_name(base.origin).rpartition('/')[2]}, tuned on {re.sub(SUFFIXES, '', data_name(job))}",
         f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {as_text(shown_name(model))}, for {task.title}, "
@@ -57,9 +57,9 @@ def run_card(
         ),
         [
             f"## Result\n\n{markdown(comparison(before, after, ('Before', 'After')))}",
-            f"The loss is per {task.unit}, with its 95% interval. {results['stop_reason']}",
+            f"{results['verdict']} The loss is per {task.unit}. {results['stop_reason']}",
             table("Measure", measures),
-            f"## Data and settings\n\n{table('Setting', _settings(job) | ({} if ours else _peer_settings(args)))}",
+            f"## Data and settings\n\n{table('Setting', settings)}",
             optimizer_section,
         ],
         record,
@@ -74,7 +74,7 @@ def run_card(
     )
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def _settings(job: Job, record: Record, processes: int) -> dict[str, Any]:
     args, options = job.args, job.options
     settings = {
         "Training data": data_name(job),
@@ -83,12 +83,13 @@ def _settings(job: Job) -> dict[str, Any]:
         "Of those, replayed from earlier stages": job.corpus.replayed or None,
         "Held-out data": options.eval_file and ", ".join(map(last_part, options.eval_file)),
         "Held-out examples": len(job.corpus.held_out),
-        "Labels": len(job.corpus.labels) or None,
-        "Most tokens per example": job.base.max_length(),
+        "Labels": len(job.task.labels) or None,
+        "Most tokens per example": job.encoder.max_length,
         "Blocks trained": options.blocks,
-        "Rows per step": rows_per_step(args),
-        "Processes": args.world_size,
+        "Rows per step": record.batch["rows_per_step"],
+        "Processes": processes,
         "Mixed precision": args.mixed_precision,
+        "Metric": job.judge and job.judge.name,
         "DPO beta": options.dpo_beta,
         "Seed": args.seed,
     }
@@ -113,3 +114,15 @@ def _peer_settings(args: TrainingArguments) -> dict[str, Any]:
         "Warm-up": args.warmup_steps,
         "Weight decay": args.weight_decay,
     }
+
+
+def history_line(job: Job, results: dict[str, Any]) -> str:
+    options, trained = job.options, "the weights"
+    if isinstance(options, LoraOptions):
+        trained = "the same adapter" if options.adapter else f"a new adapter of rank {options.lora_r}"
+    blocks = "" if options.blocks == "all" else f" (blocks: {options.blocks})"
+    shard = f" (shard {options.shard})" if options.shard else ""
+    return (
+        f"{'Stage' if job.stage.names else 'Run'} {last_part(job.args.output_dir)} trained {trained}{blocks} on "
+        f"{data_name(job)}{shard} for {results['result_step']} steps, to a held-out loss of {results['eval_loss']:.4f}."
+    )

@@ -12,7 +12,7 @@ CACHED_LOGITS = 2**18  # A CPU takes the softmax of this many at a time, which s
 
 
 @dataclass(frozen=True)
-class Finish:
+class LogitTransform:
     """What a model does to its output layer's numbers: Cohere and Granite scale them, and Gemma caps them."""
 
     classes: int
@@ -27,7 +27,7 @@ class Finish:
         return max(1, MOST_LOGITS.get(device.type, MOST_LOGITS["cpu"]) // self.classes)
 
 
-def find_finish(logits_of_trial: Callable[[], Tensor], head: nn.Module, config: Any) -> Finish | None:
+def find_transform(logits_of_trial: Callable[[], Tensor], head: nn.Module, config: Any) -> LogitTransform | None:
     """Put known numbers in place of the output layer's, and see whether the configuration explains what comes out."""
     sent: list[Tensor] = []
 
@@ -41,26 +41,36 @@ def find_finish(logits_of_trial: Callable[[], Tensor], head: nn.Module, config: 
         return None
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     classes = logits.shape[-1]
-    known = (Finish(classes), Finish(classes, scale, getattr(config, "final_logit_softcapping", None)))
+    known = (LogitTransform(classes), LogitTransform(classes, scale, getattr(config, "final_logit_softcapping", None)))
     rounding = 2 * torch.finfo(sent[0].dtype).eps
-    return next((finish for finish in known if torch.allclose(finish(sent[0]).float(), logits, rounding, 0)), None)
+    return next(
+        (transform for transform in known if torch.allclose(transform(sent[0]).float(), logits, rounding, 0)), None
+    )
 
 
 def token_losses(
-    forward: Callable[[Tensor], Tensor], head: nn.Module, finish: Finish, hidden: Tensor, ids: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """A zero to stand in for the logits, which has the gradient of the summed loss once finished; and each loss.
+    forward: Callable[[Tensor], Tensor],
+    head: nn.Module,
+    transform: LogitTransform,
+    hidden: Tensor,
+    ids: Tensor,
+    smoothing: float,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A zero to stand in for the logits, which has the gradient of the summed loss once transformed; each loss;
+    and outside training, whether each token is the likeliest.
 
     The zero leaves through the model's output, where DDP, FSDP and ZeRO start their backward pass. Each chunk's
     gradient is taken at once, so unlike checkpointing this computes no logit twice.
     """
     weights = [weight for weight in head.parameters() if weight.requires_grad]
     wanted = torch.is_grad_enabled() and (hidden.requires_grad or bool(weights))
-    size, losses, by_hidden = finish.tokens_per_chunk(hidden.device), [], []
+    size, losses, hits, by_hidden = transform.tokens_per_chunk(hidden.device), [], [], []
     by_weights: list[Tensor] = []
     for part, target in zip(hidden.detach().split(size), ids.split(size), strict=True):
-        logits = finish(forward(part.requires_grad_(wanted)))
+        logits = transform(forward(part.requires_grad_(wanted)))
         by_logits = logits.detach()
+        if not torch.is_grad_enabled():
+            hits.append(logits.argmax(-1) == target)
         losses.append(_cross_entropy(by_logits, target, smoothing, wanted))
         if wanted:
             of_part, *of_weights = torch.autograd.grad(logits, [part, *weights], by_logits, materialize_grads=True)
@@ -70,8 +80,8 @@ def token_losses(
     each = torch.cat(losses)
     zero = each.new_zeros((1, 1, 1))
     if wanted:
-        zero = _Differentiated.apply(zero, [torch.cat(by_hidden), *by_weights], hidden, *weights) / finish.scale
-    return zero, each
+        zero = _Differentiated.apply(zero, [torch.cat(by_hidden), *by_weights], hidden, *weights) / transform.scale
+    return zero, each, torch.cat(hits) if hits else None
 
 
 def _cross_entropy(logits: Tensor, ids: Tensor, smoothing: float, differentiate: bool) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NoReturn
 
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
+from transformers.hf_argparser import string_to_bool
 
 from hf_emonavi.data.options import DataOptions, option
 from hf_emonavi.engines.hardware import HardwareOptions
@@ -28,6 +29,7 @@ LORA_DEFAULTS: dict[str, Any] = {
     "use_dora": False,
     "use_rslora": False,
 }
+OTHER_TOOLS = "For a config of TRL, Axolotl or LLaMA-Factory, docs/guides/switching.md gives our names for its keys."
 HELP = {
     "learning_rate": "Leave it out, and EmoNAVI finds the rate and uses no schedule. If you set it, it is a real rate, "
     "not a multiplier: EmoNAVI applies it times your schedule and its gain (0.05 to 1). The log shows the result as "
@@ -38,7 +40,7 @@ HELP = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(HardwareOptions, DataOptions):
     """What all recipes take besides `TrainingArguments`."""
 
@@ -54,7 +56,8 @@ class Options(HardwareOptions, DataOptions):
     time_limit: str | None = option(
         None, "Such as 90s, 30m or 2h: save the best so far then. The same command goes on."
     )
-    eval_answers: int = option(32, "The most held-out prompts to answer before and after training. 0 answers none.")
+    metric: str | None = option(None, "How to judge each held-out answer: exact, number, json, wer or FILE.py:NAME.")
+    eval_answers: int = option(32, "The most answers to generate, to compare tool calls and to be read. 0 gives none.")
     trust_remote_code: bool = option(False, "Run the code that a model brings with it.")
     overwrite_output_dir: bool = option(False, "Delete the run in --output_dir and start afresh.")
 
@@ -75,7 +78,7 @@ class Options(HardwareOptions, DataOptions):
         return sum(float(count) * units[unit] for count, unit in re.findall(r"([\d.]+) ?(\w)", self.time_limit))
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoraOptions(Options):
     """The LoRA recipe's further settings. Those left out are --adapter's, or else the defaults."""
 
@@ -101,7 +104,7 @@ class LoraOptions(Options):
             raise UserError(f"--lora_dropout must be at least 0 and below 1; got {self.lora_dropout}.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class LayeredOptions(LoraOptions):
     """What a stage of the layered recipe takes besides. `layered.py` turns each into one of the other two."""
 
@@ -201,6 +204,8 @@ def _parser(recipe: str) -> _Parser:
     for action in parser._actions:
         # With no defaults in the parser, its result holds exactly what was given.
         default, action.default = defaults.get(action.dest, action.default), argparse.SUPPRESS
+        if action.type is string_to_bool:  # Also a switch whose default is None may stand alone.
+            action.nargs, action.const = "?", True
         if action.dest in HELP:
             action.help = HELP[action.dest]
         elif action.help and default not in (None, "", argparse.SUPPRESS):
@@ -248,12 +253,18 @@ def _read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _values(parser: _Parser, values: dict[str, Any], as_typed: dict[str, Any], where: str) -> dict[str, Any]:
-    """Pass a file's values through the flags' parser."""
+    """Check a file's or a call's values as the flags' parser does."""
+    if unknown := [
+        f"unknown key {key!r}.{_suggestion(str(key), _keys(parser))}" for key in values if key not in _keys(parser)
+    ]:
+        raise UserError(
+            f"{where}: {unknown[0]}" if len(unknown) == 1 else "\n  ".join([f"{where}:", *unknown, OTHER_TOOLS])
+        )
     given: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in _keys(parser):
-            raise UserError(f"{where}: unknown key {key!r}.{_suggestion(str(key), _keys(parser))}")
-        if value is None or value == []:
+        if key == "metric" and callable(value):
+            given[key] = value
+        if value is None or value == [] or key in given:
             continue
         typed = as_typed.get(key, value)  # A key that YAML's << brought in is not among those typed here.
         if isinstance(value, list):

@@ -72,7 +72,7 @@ def packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, packing: Layout | None = None, **settings: Any
 ) -> tuple[Tensor, None]:
     """Takes batch, head, token, feature, and gives batch, token, head, feature, as Transformers' own functions do."""
-    if packing is None:  # The model does not pass its keywords on. The trial in `passes.py` then sees rows mix.
+    if packing is None:  # The model does not pass its keywords on. The trial in `forward.py` then sees rows mix.
         return sdpa_attention_forward(module, query, key, value, None, **settings)
     if packing.in_blocks:
         scale = settings.get("scaling") or query.shape[-1] ** -0.5

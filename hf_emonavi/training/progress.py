@@ -1,4 +1,4 @@
-"""What a run shows while it trains, and the clock that ends it."""
+"""What a run shows while it trains."""
 
 import logging
 import sys
@@ -10,35 +10,54 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, TrainerState
 
 from hf_emonavi import console
-from hf_emonavi.data.tokens import column
+from hf_emonavi.data.examples import column
+from hf_emonavi.data.tokens import decoded_pieces
 from hf_emonavi.runs.card import shown_name
+from hf_emonavi.runs.evaluation import described
 from hf_emonavi.training.job import Job
+from hf_emonavi.training.schedule import Schedule, rows_per_step
 
 logger = logging.getLogger(__name__)
 
 SECONDS_PER_LINE = 20  # In a log file, between two lines that have no new held-out loss.
-BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {elapsed} gone, {remaining} {desc}"
+BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {elapsed} gone, {desc}{remaining} left"
+SHOWN_END = 60
+# A run that stops by itself usually takes about this long. One that is past that goes on for a while longer.
+LIKELY_EPOCHS, LIKELY_STEPS, OVERRUN = 4, 100, 1.3
 
 
-def show_plan(job: Job, model: Any, engine: str) -> None:
-    args, corpus = job.args, job.corpus
+def show_plan(job: Job, model: Any) -> None:
+    args, corpus, schedule, labels = job.args, job.corpus, job.schedule, job.task.labels
     sizes = [(getattr(param, "ds_numel", param.numel()), param.requires_grad) for param in model.parameters()]
     total, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
     tokens = int(column(corpus.train, "length").sum())
     device = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type.upper()
     precision = {"no": str(model.dtype).removeprefix("torch.")}.get(args.mixed_precision, args.mixed_precision)
-    processes = (
-        "one process"
-        if args.world_size == 1
-        else engine.replace("one process or DDP", f"DDP on {args.world_size} processes")
-    )
+    length = f"{schedule.max_steps:,} steps" + (" at most, stopping automatically" if schedule.stopped_by else "")
+    held_out = f"{len(corpus.held_out):,} held out"
+    if schedule.evaluations and len(schedule.validation_rows) < len(corpus.held_out):
+        held_out += f", of which {len(schedule.validation_rows):,} are evaluated during the run"
     rows = [
         ("Model", f"{shown_name(job.base.origin)}: training {_size(trained)} of {_size(total)} weights ({job.recipe})"),
-        ("Task", job.task.title + (f", {len(corpus.labels)} labels" if len(corpus.labels) > 1 else "")),
-        ("Data", f"{len(corpus.train):,} examples with {tokens:,} tokens, and {len(corpus.held_out):,} held out"),
-        ("Device", f"{device}, {precision}, {processes}"),
+        ("Task", job.task.title + (f", {len(labels)} labels" if len(labels) > 1 else "")),
+        ("Data", f"{len(corpus.train):,} examples with {tokens:,} tokens, and {held_out}"),
+        ("Example", _example(job)),
+        ("Length", f"{length}; {rows_per_step(args)} rows a step, {schedule.epoch_steps:,} steps an epoch"),
+        ("Device", f"{device}, {precision}, {job.engine.title}"),
     ]
     logger.info("\n%s\n", console.table(rows))
+
+
+def _example(job: Job) -> str:
+    """The end of one, as the model will see it. What is trained stands between ⟦ and ⟧."""
+    ids, labels, notes = job.task.shown(job.corpus.train[0])[0]
+    pieces = decoded_pieces(job.base.tokenizer, ids, labels)
+    text = "".join(f"⟦{_ends(text)}⟧" if trained else _ends(text) for text, trained in list(pieces)[-2:])
+    return (text + "".join(f" {name}: ⟦{_ends(value)}⟧" for name, value in notes.items())).replace("\n", "\\n")
+
+
+def _ends(text: str) -> str:
+    return text if len(text) <= 2 * SHOWN_END else f"{text[:SHOWN_END]}…{text[-SHOWN_END:]}"
 
 
 def _size(count: int) -> str:
@@ -46,13 +65,23 @@ def _size(count: int) -> str:
     return f"{count / unit:.3g}{letter}"
 
 
-class Progress(TrainerCallback):
-    """One bar, or plain lines if nobody is watching. With `ceiling`, the run may well stop before its last step."""
+def likely_end(step: int, schedule: Schedule) -> int:
+    """The step at which the run will probably stop."""
+    if not schedule.stopped_by:
+        return schedule.max_steps
+    usual = max(LIKELY_EPOCHS * schedule.epoch_steps, LIKELY_STEPS)
+    return min(schedule.max_steps, round(max(usual, OVERRUN * step)))
 
-    def __init__(self, ceiling: bool, bar: bool) -> None:
-        self._left, self._wants_bar = "left at most" if ceiling else "left", bar
+
+class Progress(TrainerCallback):
+    """One bar, or plain lines if nobody is watching."""
+
+    def __init__(self, job: Job) -> None:
+        self._schedule, self._wants_bar = job.schedule, not job.given.get("disable_tqdm")
+        self._about = "about " if job.schedule.stopped_by else ""
         self._bar: Any = None
-        self._losses: dict[str, str] = {}
+        self._first: int | None = None  # The step at which this command began to train.
+        self._shown: dict[str, str] = {}
 
     def replace_stock(self, trainer: Any) -> None:
         for callback in list(trainer.callback_handler.callbacks):
@@ -63,9 +92,11 @@ class Progress(TrainerCallback):
                 trainer.remove_callback(callback)
         trainer.add_callback(self)
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._first is not None:
+            return
+        # Only now, as scoring the base says nothing of the time that is left.
         self._first, self._began, self._said = state.global_step, time.monotonic(), time.monotonic()
-        self._running = True
         if (
             self._wants_bar
             and state.is_world_process_zero
@@ -73,50 +104,42 @@ class Progress(TrainerCallback):
             and logger.isEnabledFor(logging.INFO)
         ):
             settings = {"bar_format": BAR, "dynamic_ncols": True, "smoothing": 0, "file": sys.stderr}
-            self._bar = tqdm(total=state.max_steps, initial=state.global_step, desc=self._left, **settings)
-
-    def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step == self._first:  # Measuring the base says nothing of the time left.
-            self._began = time.monotonic()
-            if self._bar is not None:
-                self._bar.start_t = time.time()
+            total = likely_end(state.global_step, self._schedule)
+            self._bar = tqdm(total=total, initial=state.global_step, desc=self._about, **settings)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._bar is not None:
+            self._bar.total = likely_end(state.global_step, self._schedule)
+            self._bar.set_postfix_str(self._figures(state), refresh=False)
             self._bar.update(state.global_step - self._bar.n)
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
-        new = {name: f"{logs[key]:.4f}" for key, name in (("loss", "loss"), ("eval_loss", "held-out")) if key in logs}
-        if not new or not self._running:
+        if self._first is None or not {"loss", "eval_loss"} & logs.keys():
             return
         if self._bar is None:  # A line repeats no old figure as new.
-            self._losses.pop("held-out", None)
-        self._losses |= new
-        losses, now = ", ".join(" ".join(pair) for pair in sorted(self._losses.items(), reverse=True)), time.monotonic()
+            self._shown.pop("held-out", None)
+        if "loss" in logs:
+            self._shown["loss"] = f"{logs['loss']:.4f}"
+        if "eval_loss" in logs:
+            others = {key[5:]: value for key, value in logs.items() if key.startswith("eval_")}
+            others = {key: value for key, value in others.items() if key not in ("loss", "runtime") and value}
+            self._shown["held-out"] = f"{logs['eval_loss']:.4f}" + "".join(
+                f", {described(*one)}" for one in others.items()
+            )
+        now, step = time.monotonic(), state.global_step
         if self._bar is not None:
-            self._bar.set_postfix_str(losses)
-        elif "held-out" in new or now - self._said >= SECONDS_PER_LINE:
-            done, self._said = state.global_step - self._first, now
-            left = (now - self._began) * (state.max_steps - state.global_step) / max(1, done)
-            wait = f", {tqdm.format_interval(left)} {self._left}" if done else ""
-            logger.info("Step %d/%d: %s%s", state.global_step, state.max_steps, losses, wait)
+            self._bar.set_postfix_str(self._figures(state))
+        elif "eval_loss" in logs or now - self._said >= SECONDS_PER_LINE:
+            self._said, end = now, likely_end(step, self._schedule)
+            left = tqdm.format_interval((now - self._began) * (end - step) / max(1, step - self._first))
+            logger.info("Step %d/%s%d: %s, %s%s left", step, self._about, end, self._figures(state), self._about, left)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._running = False
+    def _figures(self, state: TrainerState) -> str:
+        figures = (" ".join(pair) for pair in sorted(self._shown.items(), reverse=True))
+        return ", ".join([f"epoch {state.epoch or 0:.1f}", *figures])
+
+    def on_train_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._first = None
         if self._bar is not None:
+            self._bar.total = state.global_step
             self._bar.close()
-
-
-class TimeLimit(TrainerCallback):
-    """Ends the run after the step in which any process passes the deadline, with a checkpoint to go on from."""
-
-    _now = staticmethod(time.monotonic)
-
-    def __init__(self, deadline: float, accelerator: Any) -> None:
-        self._deadline, self._accelerator = deadline, accelerator
-        self.reached = False
-
-    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        late = torch.tensor(float(self._now() >= self._deadline), device=args.device)
-        if self._accelerator.reduce(late, "sum") > 0 and not control.should_training_stop:
-            self.reached = control.should_training_stop = control.should_save = True

@@ -1,141 +1,152 @@
-"""Evaluate and write what a finished run leaves."""
+"""Turn the chosen weights into a result: load them again as a user would, score them, and write the card and report."""
 
 import dataclasses
 import json
+import logging
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+import torch
+from transformers import AutoTokenizer, TrainerState
 
+from hf_emonavi.data.examples import take
+from hf_emonavi.engines.hardware import weights_dtype
 from hf_emonavi.engines.ranks import on_first
 from hf_emonavi.models import adapters, vision
-from hf_emonavi.recipes import moments
-from hf_emonavi.recipes.baseline import Baseline
-from hf_emonavi.runs import report
-from hf_emonavi.runs.card import last_part
-from hf_emonavi.runs.evaluation import Evaluation
-from hf_emonavi.runs.records import EVALUATION, LABELS, RESULTS, Record
-from hf_emonavi.trainer import card_section
+from hf_emonavi.models.base import BaseModel
+from hf_emonavi.runs import checkpoints, report
+from hf_emonavi.runs.evaluation import Evaluation, Verdict, judge
+from hf_emonavi.runs.records import CARD, EVALUATION, LABELS, REPORT, RESULTS, STATE, Record
+from hf_emonavi.runs.trained import Trained
 from hf_emonavi.training import card
+from hf_emonavi.training.answers import spread
 from hf_emonavi.training.job import Job
-from hf_emonavi.training.options import LoraOptions
-from hf_emonavi.training.schedule import Schedule, by_length
-from hf_emonavi.training.trainer import RecipeTrainer, writing
+from hf_emonavi.training.scoring import Scorer
+from hf_emonavi.training.validator import Validation, Weights, evaluate_result
+
+logger = logging.getLogger(__name__)
+
+CHECKED_ROWS = 8
+TOLERANCE = {True: 0.005, False: 0.2}  # Of a row's loss, by whether all was computed in fp32.
+TRIAL_STEPS = 10  # A run that is told to take fewer only tries the set-up, and need not learn.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What training has left. A checkpoint has all of it too."""
+
+    weights: Weights
+    folder: Path  # Theirs.
+    validation: Validation
+    state: TrainerState
+    stop_reason: str
+    optimizer_section: str  # Of the card; empty for any optimizer but ours.
+    processes: int
+    cut_short: bool  # By the clock or by `emonavi finish`, so the same command goes on.
+    timing: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Result:
     numbers: dict[str, Any]  # all_results.json
-    before: Evaluation | None  # A run that an earlier release began has none.
+    before: Evaluation | None  # A sharded run that an earlier release began may have none.
     after: Evaluation
+    verdict: Verdict
     record: Record  # With this run in its history.
+    mismatch: str | None  # How the saved files differ from the model that was trained.
 
 
-def stage_result(
-    trainer: RecipeTrainer,
-    metrics: dict[str, float],
-    job: Job,
-    schedule: Schedule,
-    record: Record,
-    baseline: Baseline,
-    out_of_time: bool,
-    path: Path,
-) -> Result:
-    """Write all of the result into `path`."""
-    section = card_section(trainer)
-    results, after = _measure(trainer, metrics, job, schedule, baseline, out_of_time)
-    before = baseline.before()
-    record = dataclasses.replace(record, history=[*record.history, _history_line(job, results)])
+def write_result(job: Job, outcome: Outcome, record: Record, path: Path) -> Result:
+    with checkpoints.writing(path):
+        on_first(lambda: _write_model(job, outcome.folder, path))
+    held_out, before = outcome.validation.corpus(job).held_out, outcome.validation.before
+    after, mismatch = outcome.weights.final, None
+    if after is None:
+        logger.info("Loading the saved result, to check and score it.")
+        model, precision = _load(job, record, path), job.args.mixed_precision
+        mismatch = _mismatch(job, outcome, model, path)
+        after = evaluate_result(job, Scorer.of(model, job.task, job.base.tokenizer, job.judge, precision), held_out)
+    verdict = judge(after, before, job.task.trivial(held_out), job.task.measure)
+    trial = not job.schedule.open_ended and job.schedule.max_steps < TRIAL_STEPS
+    numbers = {
+        **{f"eval_{name}": value for name, value in after.numbers().items()},
+        **{f"base_{name}": value for name, value in (before.numbers() if before else {}).items()},
+        "verdict": verdict.sentence,
+        "learnt": trial or (verdict.improved and (verdict.useful or not job.schedule.open_ended or outcome.cut_short)),
+        "steps": outcome.state.global_step,
+        "epoch": outcome.state.epoch,
+        "result_step": outcome.weights.step,
+        "stop_reason": outcome.stop_reason,
+        "train_examples": len(job.corpus.train),
+        "eval_examples": len(held_out),
+        **outcome.timing,
+        **({"earlier_stages": after.earlier_stages} if after.earlier_stages else {}),
+    }
+    record = dataclasses.replace(record, history=[*record.history, card.history_line(job, numbers)])
+    result = Result(numbers, before, after, verdict, record, mismatch)
+    with checkpoints.writing(path):
+        on_first(lambda: _write_pages(job, outcome, result, path))
+    return result
 
-    def write_the_rest() -> None:
-        (path / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # A pickle, with local paths in it.
-        if job.stage.under:
-            new = adapters.read(path, job.skeleton)
-            layers = adapters.add([adapters.read(job.stage.under, job.skeleton), new], [1, 1])
-            adapters.write(adapters.Adapter(new.config, layers, new.whole), path)
-        if trainer.model.can_generate():  # PEFT saves none.
-            trainer.model.generation_config.save_pretrained(path)
-        if vision.sees_images(job.base.config):
-            vision.copy_processor(job.base.name, job.base.revision, path)
-        if job.corpus.labels:
-            _write_json(path / LABELS, job.corpus.labels)
-        _write_json(path / RESULTS, results)
-        _write_json(
-            path / EVALUATION, {"before": before and dataclasses.asdict(before), "after": dataclasses.asdict(after)}
-        )
-        trainer.state.save_to_json(str(path / TRAINER_STATE_NAME))
-        (path / "README.md").write_text(card.run_card(job, results, before, after, record, section), encoding="utf-8")
-        folder = path.parent.absolute()
-        stages = [(name, folder.parent / name) for name in job.stage.names[:-1]] + [(folder.name, path)]
-        report.write([report.Run(folder.name, stages)], path / report.FILE)
 
-    with writing(path):
-        trainer.save_result(path)
-        if job.stage.names:
-            moments.save(trainer, path)
-        on_first(write_the_rest)
-    return Result(results, before, after, record)
+def _write_model(job: Job, weights: Path, path: Path) -> None:
+    checkpoints.move_model(weights, path)
+    if job.stage.under:  # A stage's folder holds the sum of all adapters so far.
+        new = adapters.read(path, job.skeleton)
+        layers = adapters.add([adapters.read(job.stage.under, job.skeleton), new], [1, 1])
+        adapters.write(adapters.Adapter(new.config, layers, new.whole), path)
+    if vision.sees_images(job.base.config):
+        vision.copy_processor(job.base.name, job.base.revision, path)
+    if job.task.labels:
+        _write_json(path / LABELS, job.task.labels)
+
+
+def _load(job: Job, record: Record, path: Path) -> Any:
+    """In the precision of training, so that "after" can be compared with "before"."""
+    lora = adapters.is_adapter(path)
+    base = job.base if lora else BaseModel(str(path), trust_remote_code=job.options.trust_remote_code)
+    base.tokenizer = job.base.tokenizer
+    dtype = getattr(torch, weights_dtype(job.options.dtype, lora, job.args.mixed_precision))
+    return Trained(base, path if lora else None, record, job.task, job.four_bits).load(job.args.device, dtype)
+
+
+def _mismatch(job: Job, outcome: Outcome, model: Any, path: Path) -> str | None:
+    """Score a few validation rows in a plain padded batch, and compare with what the validator found."""
+    tokenizer, rows, known = job.base.tokenizer, job.schedule.validation_rows, outcome.weights.scores
+    places = spread(range(len(rows)), CHECKED_ROWS)
+    examples = take(outcome.validation.corpus(job).held_out, [rows[at] for at in places])
+    saved = AutoTokenizer.from_pretrained(path, trust_remote_code=job.options.trust_remote_code)
+    texts = tokenizer.batch_decode(examples["input_ids"][:])
+    if len({repr((one.chat_template, one(texts, verbose=False)["input_ids"])) for one in (saved, tokenizer)}) > 1:
+        return "its tokenizer or chat template gives other tokens than training had"
+    if known is None or len(known.loss.sums) != len(rows):  # These weights were never scored row by row.
+        return None
+    found = Scorer.of(model, job.task, tokenizer, None, job.args.mixed_precision, pack=False).rows(examples)
+    then, now = [known.loss.sums[at] / known.loss.counts[at] for at in places], [row.loss / row.units for row in found]
+    exact = job.args.mixed_precision == "no" and model.dtype == torch.float32 and not job.args.tf32
+    # The median, since rounding can send a token to another expert.
+    gap = statistics.median(abs(one - other) for one, other in zip(then, now, strict=True))
+    if gap <= TOLERANCE[exact] * (statistics.median(then) + 0.1):
+        return None
+    return (
+        f"{len(now)} held-out rows had a loss of {statistics.fmean(then):.4f}, and now have {statistics.fmean(now):.4f}"
+    )
+
+
+def _write_pages(job: Job, outcome: Outcome, result: Result, path: Path) -> None:
+    _write_json(path / RESULTS, result.numbers)
+    _write_json(path / EVALUATION, {"before": result.before and result.before.stored(), "after": result.after.stored()})
+    outcome.state.save_to_json(str(path / STATE))
+    text = card.run_card(
+        job, result.numbers, result.before, result.after, result.record, outcome.optimizer_section, outcome.processes
+    )
+    (path / CARD).write_text(text, encoding="utf-8")
+    folder = path.parent.absolute()
+    stages = [(name, folder.parent / name) for name in job.stage.names[:-1]] + [(folder.name, path)]
+    report.write([report.Run(folder.name, stages)], path / REPORT)
 
 
 def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def _measure(
-    trainer: RecipeTrainer,
-    metrics: dict[str, float],
-    job: Job,
-    schedule: Schedule,
-    baseline: Baseline,
-    out_of_time: bool,
-) -> tuple[dict[str, Any], Evaluation]:
-    state, corpus = trainer.state, job.corpus
-    reason = _why_it_ended(trainer, schedule)
-    if out_of_time:
-        reason = f"Stopped at step {state.global_step}, the time limit. The same command goes on from there."
-    step = trainer.result_step
-    after, before = baseline.measure(step), baseline.before()
-    if not (step in trainer.looks and step > 0 and schedule.unwatched is None):  # Or else the log has it already.
-        accuracy = {f"eval_{name}": value for name, value in after.findings.scores.items() if name == "accuracy"}
-        trainer.log({"eval_loss": after.loss, **accuracy})
-    results = {
-        **{f"eval_{name}": value for name, value in after.numbers().items()},
-        **{f"base_{name}": value for name, value in (before.numbers() if before else {}).items()},
-        "steps": state.global_step,
-        "epoch": state.epoch,
-        "result_step": step,
-        "stop_reason": reason,
-        "train_examples": len(corpus.train),
-        "eval_examples": len(corpus.held_out),
-    }
-    if state.global_step > trainer.first_step:  # A command that only finishes writing has trained on nothing.
-        results |= {key: metrics[key] for key in ("train_loss", "train_runtime")}
-    if earlier := job.stage.held_out:
-        results["earlier_stages"] = {
-            name: trainer.score(by_length(examples)).means()["loss"] for name, examples in earlier.items()
-        }
-    return results, after
-
-
-def _why_it_ended(trainer: RecipeTrainer, schedule: Schedule) -> str:
-    step = trainer.state.global_step
-    if reason := trainer.stop_reason():
-        return f"Stopped automatically at step {step}: {reason}."
-    if schedule.open_ended:
-        return f"Stopped at step {step}, the ceiling of {trainer.args.num_train_epochs:g} epochs."
-    return f"Stopped at step {step}, the length that was asked for."
-
-
-def _history_line(job: Job, results: dict[str, Any]) -> str:
-    options = job.options
-    trained = "the weights"
-    if isinstance(options, LoraOptions):
-        trained = "the same adapter" if options.adapter else f"a new adapter of rank {options.lora_r}"
-    blocks = "" if options.blocks == "all" else f" (blocks: {options.blocks})"
-    shard = f" (shard {options.shard})" if options.shard else ""
-    return (
-        f"{'Stage' if job.stage.names else 'Run'} {last_part(job.args.output_dir)} trained {trained}{blocks} on "
-        f"{card.data_name(job)}{shard} for {results['result_step']} steps, to a held-out loss of "
-        f"{results['eval_loss']:.4f}."
-    )

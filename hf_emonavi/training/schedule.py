@@ -1,168 +1,145 @@
-"""Decide how long a run may be, and when it evaluates and saves."""
+"""Decide a run's batch and length, and when it evaluates and saves."""
 
 import logging
 import math
 import sys
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from datasets import Dataset
-from numpy.typing import NDArray
 from transformers import TrainingArguments
-from transformers.trainer_utils import IntervalStrategy, SaveStrategy
+from transformers.trainer_utils import SaveStrategy
 
 from hf_emonavi.data.corpus import Corpus
-from hf_emonavi.data.split import FEWEST
-from hf_emonavi.data.tokens import column, take
-from hf_emonavi.trainer import guide, is_emonavi, resolve
+from hf_emonavi.data.examples import column
+from hf_emonavi.data.split import Split, in_proportion
+from hf_emonavi.errors import UserError
+from hf_emonavi.trainer import is_emonavi, resolve
 from hf_emonavi.trainer.settings import parse_optim_args
 
 logger = logging.getLogger(__name__)
 
 MAX_EPOCHS = 20
-# Between two evaluations, training reads this many times the tokens and the batches that one evaluation reads.
-# A token costs about half as much to evaluate as to train on with LoRA, and a third with full weights.
-TRAINING_PER_EVALUATION = 8
-MIN_EVAL_STEPS = 10
-TRAINED_PER_GUIDING_ROW = 32
+# Between two evaluations, training reads at least this many times the tokens that one evaluation reads. A token costs
+# about half as much to evaluate as to train on with LoRA, and a third with full weights.
+TRAINING_PER_EVALUATION = 6
+GENERATING = 4  # An evaluation that generates its answers costs this many times as much.
+THINNING = 0.2  # Nor is the gap less than this share of the run so far.
+FIRST_EVALUATION = 4  # On rows of the user's, which may be so unlike the others that the best weights come early.
+GUARDING_BATCHES = 3  # Of validation rows, in a run of so many steps.
 NEVER = sys.maxsize
-
-
-@dataclass(frozen=True)
-class Guidance:
-    """The held-out examples that guide EmoNAVI's rate."""
-
-    rows: Dataset
-    batches: float  # Their tokens, in training batches.
-    alone: bool  # No other evaluation is scheduled, so these looks also stop the run and pick its result.
+BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a run aims for."""
-
+    epoch_steps: int
     max_steps: int
-    auto_stop: bool
-    keep_best: bool
     open_ended: bool  # The user gave no length, so max_steps is a ceiling.
-    watched: Dataset  # The held-out examples that are evaluated during training.
-    unwatched: Dataset | None  # The others, which are scored only for the base and for the result.
-    guidance: Guidance | None
+    stopped_by: Literal["validator", "optimizer"] | None
+    # The weights that become the result. "guarded" is the last, unless they are clearly worse than the best.
+    keeps: Literal["best", "guarded", "last"]
+    validation_rows: list[int]  # Among the held-out examples. The others are scored only before and after.
+    evaluations: Container[int]  # The steps after which they are evaluated. No clock counts, so a resumed run agrees.
 
 
 def rows_per_step(args: TrainingArguments) -> int:
     return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size)
 
 
-def evaluation_interval(train_lengths: NDArray[Any], watched_lengths: NDArray[Any], batch_rows: int) -> int:
-    """Steps between evaluations. It counts tokens and batches, never seconds, so that a resumed run keeps it."""
-    by_tokens = watched_lengths.sum() / (batch_rows * train_lengths.mean())
-    by_batches = math.ceil(len(watched_lengths) / batch_rows)
-    return max(MIN_EVAL_STEPS, math.ceil(TRAINING_PER_EVALUATION * max(by_tokens, by_batches)))
-
-
-def by_length(examples: Dataset) -> Dataset:
-    """Longest first, so that evaluation pads little."""
-    return take(examples, np.argsort(-column(examples, "length"), kind="stable"))
+def settle_batch(args: TrainingArguments, given: dict[str, Any], begun: dict[str, int]) -> None:
+    """A run keeps the rows per step that it began with, and so its place in the data, on any number of processes."""
+    rows = begun.get("rows_per_step", rows_per_step(args))
+    if rows_per_step(args) == rows:
+        return
+    if any(given[key] != begun[key] for key in BATCH_KEYS if key in given):
+        flags = " ".join(f"--{key} {begun[key]}" for key in BATCH_KEYS)
+        raise UserError(
+            f"This run takes {rows} rows per step, and this command {rows_per_step(args)}. Continue it with {flags}, "
+            "or choose another --output_dir."
+        )
+    share = max(1, round(rows / args.world_size))
+    args.gradient_accumulation_steps = math.gcd(share, args.gradient_accumulation_steps)
+    args.per_device_train_batch_size = share // args.gradient_accumulation_steps
+    if rows_per_step(args) != rows:
+        logger.warning(
+            "%d rows per step do not divide among %d processes. Going on with %d, so some rows of this epoch are "
+            "repeated or skipped.",
+            *(rows, args.world_size, rows_per_step(args)),
+        )
 
 
 def plan_schedule(
-    args: TrainingArguments, given: dict[str, Any], corpus: Corpus, batch_rows: int, guided_by: int | None = None
+    args: TrainingArguments,
+    given: dict[str, Any],
+    corpus: Corpus,
+    split: Split,
+    *,
+    batch_rows: int,
+    validation_size: int | None,
+    own_held_out: bool,
+    generates: bool,
 ) -> Schedule:
-    """Write the length, and the steps between evaluations and between checkpoints, into `args`.
+    """Also writes the length, and the steps between checkpoints, into `args`.
 
-    `batch_rows` is the run's rows per step when it began, and `guided_by` the held-out rows that have guided it. All
-    intervals become steps: what Trainer does at the end of an epoch, it also does when interrupted, and skips when
-    resumed.
+    `batch_rows` and `validation_size` are those that the run began with. `own_held_out` says that the user gave the
+    held-out rows, and `generates` that evaluating them generates their answers.
     """
     whole = math.floor if args.dataloader_drop_last else math.ceil
     batches = whole(len(corpus.train) / (args.per_device_train_batch_size * args.world_size))
     epoch_steps = max(1, math.ceil(batches / args.gradient_accumulation_steps))
-
+    options = resolve(args).options if is_emonavi(args.optim) else None
     open_ended = args.max_steps < 0 and "num_train_epochs" not in given
-    if is_emonavi(args.optim) and open_ended and "auto_stop" not in parse_optim_args(args.optim_args):
-        args.optim_args = f"auto_stop=True, {args.optim_args or ''}"
-    auto_stop = is_emonavi(args.optim) and resolve(args).auto_stop
-    if open_ended and auto_stop:
+    stops = options is not None and parse_optim_args(args.optim_args).get("auto_stop", open_ended)
+    if open_ended and stops:
         args.num_train_epochs = MAX_EPOCHS
     max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch_steps)
+    _save_by_steps(args, epoch_steps)
 
-    evaluates = given.get("eval_strategy") != "no"
-    keep_best = evaluates and given.get("load_best_model_at_end", open_ended or auto_stop)
-    watched, asked = corpus.held_out, given.keys() & {"eval_strategy", "eval_steps"}
-    alone = not (asked or given.get("eval_on_start"))
-    guidance = _guidance(args, corpus, batch_rows, guided_by, alone) if evaluates else None
-    if guidance and guidance.alone:
-        watched, args.eval_steps = guidance.rows, None
-    elif given.get("eval_strategy") == "epoch":
-        args.eval_steps = epoch_steps
-    elif not evaluates or not (keep_best or auto_stop or asked):
-        args.eval_steps = None
-    elif args.eval_steps is None:
-        watched = _sample(corpus)
-        args.eval_steps = evaluation_interval(column(corpus.train, "length"), column(watched, "length"), batch_rows)
-    if args.eval_steps is not None:
-        args.eval_strategy = IntervalStrategy.STEPS
-        args.eval_steps = _steps(args.eval_steps, max_steps)
-        # Until it has seen a held-out loss, the stop rule would go by the training loss.
-        args.eval_on_start = given.get("eval_on_start", auto_stop)
-    args.load_best_model_at_end = keep_best and args.eval_steps is not None
-    if args.load_best_model_at_end:
-        args.metric_for_best_model, args.greater_is_better = "eval_loss", False
+    evaluates, wants_best = given.get("eval_strategy") != "no", given.get("load_best_model_at_end")
+    keeps: Any = "last"
+    if evaluates and (wants_best or (wants_best is None and (open_ended or stops))):
+        keeps = "best"
+    elif evaluates and wants_best is None and options is not None and options.lr is None:
+        keeps = "guarded"
+    by_validator = evaluates and options is not None and options.stop_rule != "paper"
+    stopped_by: Any = ("validator" if by_validator else "optimizer") if stops else None
 
-    if args.save_strategy == SaveStrategy.EPOCH:
-        args.save_steps = epoch_steps
-    elif args.save_strategy != SaveStrategy.STEPS:
-        args.save_steps = NEVER
-    if keep_best or args.save_strategy != SaveStrategy.NO:
+    interval = epoch_steps if given.get("eval_strategy") == "epoch" else given.get("eval_steps")
+    if validation_size is None:
+        validation_size = len(corpus.held_out) if interval else round(1.5 * split.size(len(corpus.train)))
+        if keeps != "best" and not interval and args.max_steps > 0:
+            validation_size = min(validation_size, GUARDING_BATCHES * batch_rows)
+    rows = _sample(corpus, validation_size, split)
+    evaluations: Container[int] = ()
+    if evaluates and interval:
+        interval = math.ceil(interval * max_steps if interval < 1 else interval)
+        evaluations = range(0, NEVER, interval)
+    elif evaluates and (keeps != "last" or stops or "eval_strategy" in given):
+        cost = column(corpus.held_out, "length")[rows].sum() / (batch_rows * column(corpus.train, "length").mean())
+        gap = math.ceil(TRAINING_PER_EVALUATION * cost * (GENERATING if generates else 1))
+        evaluations = frozenset(evaluation_steps(gap, FIRST_EVALUATION if own_held_out else gap, max_steps))
+    return Schedule(epoch_steps, max_steps, open_ended, stopped_by, keeps, rows, evaluations)
+
+
+def evaluation_steps(gap: int, first: int, last: int) -> Iterator[int]:
+    """The gaps double from `first` up to `gap`, and later grow with the run."""
+    step = min(first, gap)
+    while step <= last:
+        yield step
+        step += max(min(step, gap), int(THINNING * step))
+
+
+def _sample(corpus: Corpus, size: int, split: Split) -> list[int]:
+    order = np.random.RandomState(0).permutation(len(corpus.held_out))
+    if split.stratified:
+        order = order[in_proportion(column(corpus.held_out, "stratum")[order])]
+    return sorted(order[:size].tolist())
+
+
+def _save_by_steps(args: TrainingArguments, epoch_steps: int) -> None:
+    """What Trainer does at the end of an epoch, it also does when interrupted, and skips when resumed."""
+    if args.save_strategy != SaveStrategy.NO:
+        args.save_steps = {"epoch": epoch_steps, "steps": args.save_steps}.get(args.save_strategy.value, NEVER)
         args.save_strategy = SaveStrategy.STEPS
-
-    if auto_stop:
-        logger.info("Stopping automatically, after %s steps at most.", f"{max_steps:,}")
-    elif open_ended:
-        logger.info("Training for %g epochs, as only EmoNAVI's auto_stop stops by itself.", args.num_train_epochs)
-    if args.eval_steps is not None:
-        counts = len(watched), len(corpus.held_out), args.eval_steps
-        logger.info("Evaluating %d of %d held-out examples every %d steps.", *counts)
-    if guidance:
-        logger.info("%d of %d held-out examples guide the rate.", len(guidance.rows), len(corpus.held_out))
-    parts = np.split(_shuffled(corpus.held_out), [len(watched)])
-    watched, unwatched = (by_length(take(corpus.held_out, part)) if len(part) else None for part in parts)
-    return Schedule(max_steps, auto_stop, keep_best, open_ended, watched, unwatched, guidance)
-
-
-def _guidance(
-    args: TrainingArguments, corpus: Corpus, batch_rows: int, size: int | None, alone: bool
-) -> Guidance | None:
-    """The sample does not depend on the number of steps, so that an extended run equals a longer one."""
-    options = resolve(args).options if is_emonavi(args.optim) else None
-    if options is None or options.lr is not None or not (options.brake and options.average):
-        return None
-    if corpus.labels:  # A few rows hold no rare class, and would prefer the model that never finds it.
-        return None
-    by_epochs = len(corpus.train) // TRAINED_PER_GUIDING_ROW if args.max_steps < 0 else 0
-    rows = _some(corpus.held_out, size or max(guide.rows_to_watch(batch_rows), by_epochs))
-    batches = column(rows, "length").sum() / (batch_rows * column(corpus.train, "length").mean())
-    return Guidance(by_length(rows), float(batches), alone)
-
-
-def _steps(interval: float, max_steps: int) -> int:
-    return math.ceil(interval * max_steps if interval < 1 else interval)
-
-
-def _sample(corpus: Corpus) -> Dataset:
-    """As many held-out examples as can be evaluated twice an epoch. Any rarer, and overfitting is seen too late."""
-    size = max(FEWEST, len(corpus.train) // (2 * TRAINING_PER_EVALUATION))
-    if len(corpus.held_out) <= 1.5 * size:  # A sample would save little.
-        return corpus.held_out
-    return _some(corpus.held_out, size)
-
-
-def _some(examples: Dataset, size: int) -> Dataset:
-    return take(examples, _shuffled(examples)[:size])
-
-
-def _shuffled(examples: Dataset) -> NDArray[Any]:
-    """Every sample is a beginning of this order."""
-    return np.random.RandomState(0).permutation(len(examples))

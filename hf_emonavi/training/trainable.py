@@ -1,6 +1,5 @@
 """Build the model that a job trains: whole weights, a new adapter, or an adapter that goes on."""
 
-import importlib.util
 import logging
 import re
 import tempfile
@@ -9,14 +8,15 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-from transformers import AutoConfig, BitsAndBytesConfig
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
 from hf_emonavi.engines import fit
 from hf_emonavi.engines.hardware import weights_dtype
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
-from hf_emonavi.training.arguments import sharding_requested
+from hf_emonavi.models.base import in_four_bits
+from hf_emonavi.models.fused_lora import streamline_adapters
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.options import LoraOptions
 
@@ -28,10 +28,10 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     options, base = job.options, job.base
     lora = options if isinstance(options, LoraOptions) else None
     _check_room(job, lora)
-    dtype = weights_dtype(options.dtype, lora is not None, job.args.mixed_precision)
+    dtype = getattr(torch, weights_dtype(options.dtype, lora is not None, job.args.mixed_precision))
     extra = _four_bits(job, lora, dtype) if lora and lora.load_in_4bit else {}
     extra["attn_implementation"] = options.attn_implementation
-    model, fresh = base.load(job.task, _is_whole(job, checkpoint), dtype=getattr(torch, dtype), **extra)
+    model, fresh = base.load(job.task, _is_whole(job, checkpoint), dtype=dtype, **extra)
     heads = job.task.heads(model, fresh)
     job.task.start_head(model, fresh, job.corpus.train)
     stopping.settle_generation(model, job.stop_ids())
@@ -49,17 +49,15 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
         for name in others:
             model.get_submodule(name).requires_grad_(False)
     blocks.freeze_others(model, options.blocks, base.block_count(), heads)
-    _keep_differentiable(model)
     if not any(param.requires_grad for param in model.parameters()):
         raise UserError(f"There is no weight to train in --blocks {options.blocks}.")
+    _ready_for_training(model, job)
     return model
 
 
 def _check_room(job: Job, lora: LoraOptions | None) -> None:
-    args = job.args
-    if args.deepspeed_plugin is None:  # It may keep the optimizer's state elsewhere.
-        shards = args.world_size if sharding_requested(job.given) else 1
-        fit.require_fit(_need(job, lora), job.base.origin, args.device, shards)
+    if not job.engine.holds_optimizer:  # One that does may keep its state elsewhere.
+        fit.require_fit(_need(job, lora), job.base.origin, job.args.device, job.engine.shards)
 
 
 def _need(job: Job, lora: LoraOptions | None) -> fit.Need:
@@ -74,8 +72,7 @@ def _is_whole(job: Job, checkpoint: Path | None) -> bool:
     if not vision.sees_images(job.base.config):
         return False
     if isinstance(job.options, LoraOptions):
-        earlier = job.options.adapter or job.stage.under
-        return bool(earlier) and adapted.is_for_whole_model(Path(str(earlier)))
+        return job.earlier_adapter is not None and adapted.is_for_whole_model(job.earlier_adapter)
     if checkpoint and (checkpoint / "config.json").is_file():
         return vision.sees_images(
             AutoConfig.from_pretrained(checkpoint, trust_remote_code=job.options.trust_remote_code)
@@ -105,23 +102,37 @@ def _check_saving(model: Any, job: Job) -> None:
             ) from None
 
 
-def _four_bits(job: Job, lora: LoraOptions, dtype: str) -> dict[str, Any]:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("--load_in_4bit needs bitsandbytes: pip install bitsandbytes")
-    device, sharded = job.args.device, sharding_requested(job.given)
-    # FSDP2 shards only floats. On CUDA it copies 16-bit ones through float32, which changes any codes that spell a NaN.
-    types = {"bnb_4bit_compute_dtype": dtype, "bnb_4bit_quant_storage": "float32" if sharded else "uint8"}
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **types)
+def _four_bits(job: Job, lora: LoraOptions, dtype: torch.dtype) -> dict[str, Any]:
+    device, sharded = job.args.device, job.engine.sharded
     # Weights are quantized before they are sharded: on the host, which is slower, if they do not fit one GPU.
     on_host = device.type == "cpu" or (sharded and _need(job, lora).for_weights() > fit.USABLE * fit.capacity(device))
-    return {"quantization_config": config, "device_map": {"": "cpu" if on_host else device}}
+    # Only floats are sharded. On CUDA, 16-bit ones are copied through float32, which changes codes that spell a NaN.
+    return in_four_bits(dtype, "cpu" if on_host else device, "float32" if sharded else "uint8")
 
 
-def _keep_differentiable(model: Any) -> None:
-    """On a CPU with AVX-512 bf16, the first evaluation would repack 4-bit layers for good, for an inference kernel."""
+def _ready_for_training(model: Any, job: Job) -> None:
+    args = job.args
+    if args.fp16 and job.options.dtype == "auto":  # The loss scaler refuses gradients in fp16, such as a head's.
+        for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+            weight.data = weight.data.float()
+    # A vision tower or an idle expert gets no gradient. Otherwise DDP may skip its search for such weights.
+    idle = any(
+        "expert" in name or "pooler" in name for name, weight in model.named_parameters() if weight.requires_grad
+    )
+    if args.ddp_find_unused_parameters is None and not (
+        idle or model.config.sub_configs or model.config.is_encoder_decoder
+    ):
+        args.ddp_find_unused_parameters = False
+    if job.task.needs_reference:  # The reference had no dropout, so with any the model would differ from it at once.
+        _stop_dropout(model)
+    streamline_adapters(model, args.mixed_precision != "no", fuse=not (job.engine.sharded or args.torch_compile))
+
+
+def _stop_dropout(model: Any) -> None:
     for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or isinstance(module, torch.nn.Dropout)):
+                setattr(module, name, 0.0)
 
 
 def _layer_adapter(model: Any, job: Job, options: LoraOptions, heads: list[str], checkpoint: Path | None) -> Any:

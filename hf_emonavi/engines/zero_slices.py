@@ -14,13 +14,12 @@ from hf_emonavi.optim.blocks import Block
 from hf_emonavi.optim.emonavi import EmoNavi
 from hf_emonavi.optim.groups import Part
 from hf_emonavi.optim.sharding.engine import Engine, world_size
-from hf_emonavi.optim.state import State, moments, prepare, swap
 from hf_emonavi.optim.step import Step
 
 SUPPORTED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 
 
-class ZeroEngine(Engine):
+class ZeroSlices(Engine):
     loads_weights_last = True
 
     def __init__(self, model: Any, optimizer: EmoNavi, take_loss: Callable[[], torch.Tensor]) -> None:
@@ -68,44 +67,6 @@ class ZeroEngine(Engine):
             scale = 1.0 if id(piece) in current else float(self.zero.loss_scale)
             # It is only measured, so the gradients can stand in for the weights.
             yield Block(Part(self._group(index), []), shards=world_size(), loss_scale=scale, weights=grads, grads=grads)
-
-    def moments(self) -> Iterator[tuple[torch.Tensor, str, Any]]:
-        """Each parameter with each entry of its moments, whole. All processes must go through them."""
-        from deepspeed.utils import safe_get_full_fp32_param
-
-        for piece, params in self._members():
-            for key, value in moments(self.optimizer.state[piece]).items():
-                with self._exposed(piece, key):
-                    for param in params:
-                        yield param, key, safe_get_full_fp32_param(param).clone() if torch.is_tensor(value) else value
-
-    def seed(self, given: dict[torch.Tensor, State]) -> None:
-        """Set moments. A slice counts its steps as one, so its parameters must be of one age."""
-        from deepspeed.utils import safe_set_full_fp32_param
-
-        for index, (piece, params) in enumerate(self._members()):
-            state = self.optimizer.state[piece]
-            prepare(piece, state, self._group(index), None, self.optimizer.options)
-            if params[0] in given and "column_sq" not in given[params[0]]:  # the matrix direction's are of no use
-                state["step"] = given[params[0]]["step"]
-                for key in sorted((state.keys() & given[params[0]].keys()) - {"step"}):
-                    with self._exposed(piece, key):
-                        for param in params:
-                            safe_set_full_fp32_param(param, given[param][key].to(piece))
-
-    def _members(self) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
-        return zip(self.pieces, self.zero.fp16_groups if self.stage3 else self.zero.bit16_groups, strict=True)
-
-    @contextlib.contextmanager
-    def _exposed(self, piece: torch.Tensor, key: str) -> Iterator[None]:
-        """A buffer in the slice's place, where DeepSpeed's accessors reach it even before the first step."""
-        state = self.optimizer.state[piece]
-        buffers = state if torch.is_tensor(state[key]) else {}
-        swap(piece.detach(), buffers, key)
-        try:
-            yield
-        finally:
-            swap(piece.detach(), buffers, key)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:

@@ -1,0 +1,79 @@
+"""Which of two evaluations is the better, and when more training is not worth its time. Only numbers, no model."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from hf_emonavi.training.scores import Ratio, Scores
+
+CLEARLY = 0.75  # Of the 95% margin, so 1.5 standard errors. One row alone, however far it moves, makes exactly 1.
+PATIENCE = 1.5  # The gain is counted since the run was this many times shorter.
+LOSS_GAIN = 0.005  # The least that is worth going on for, as a share of the loss,
+DOUBT_GAIN, LEAST_DOUBT_GAIN = 0.1, 0.002  # or of the doubt, but no less than this.
+FALLEN = 0.98  # Of the loss at the start.
+SLOW_START = 64  # The steps that a run gets to begin to learn.
+EARLIEST = (12, 500)  # No run stops within its first epoch, or the nearest number of steps in this range.
+
+
+class Point(NamedTuple):
+    """An evaluation in a run's history. `doubt` is None unless there is a measure."""
+
+    step: int
+    loss: float
+    doubt: float | None
+    measure: float | None
+
+    @classmethod
+    def of(cls, step: int, scores: Scores) -> "Point":
+        measure = scores.measure
+        return cls(step, scores.loss.mean, measure and doubt(scores.loss), measure and measure.mean)
+
+
+def doubt(loss: Ratio) -> float:
+    """One minus the probability of the right answer, per unit and averaged over the rows.
+
+    It follows the share of wrong answers with much less noise. The loss does not: it rises as soon as a model grows
+    sure of a few wrong answers, while the right ones are still increasing.
+    """
+    return fmean(1 - math.exp(-total / count) for total, count in zip(loss.sums, loss.counts, strict=True) if count)
+
+
+def _clear_change(new: Ratio, old: Ratio) -> float:
+    """0 if it may be noise."""
+    change, margin = new.change_from(old)
+    return change if abs(change) > CLEARLY * (margin or 0) else 0.0
+
+
+def is_better(new: Scores, best: Scores) -> bool:
+    """The measure decides where it differs clearly, and the doubt where it does not. With no measure, the loss does."""
+    if not (new.measure and best.measure):
+        return new.loss.mean < best.loss.mean or math.isnan(best.loss.mean)
+    change = _clear_change(new.measure, best.measure)
+    return change > 0 if change else doubt(new.loss) < doubt(best.loss)
+
+
+def is_clearly_worse(new: Scores, best: Scores) -> bool:
+    if new.measure and best.measure:
+        return _clear_change(new.measure, best.measure) < 0
+    return _clear_change(new.loss, best.loss) > 0 or math.isnan(new.loss.mean)
+
+
+def reason_to_stop(history: Sequence[Point], epoch_steps: int) -> str | None:
+    """What the last third of the run has gained is more than the next would, so that decides."""
+    now, trained = history[-1], [point for point in history if point.step]
+    earlier = [point for point in trained if point.step * PATIENCE <= now.step]
+    has_fallen = min(point.loss for point in history) < FALLEN * history[0].loss
+    earliest = min(max(epoch_steps, EARLIEST[0]), EARLIEST[1])
+    if not earlier or now.step < (earliest if has_fallen else max(earliest, SLOW_START)):
+        return None
+    if now.doubt is not None:
+        then, best = (min((p.doubt for p in part if p.doubt is not None), default=1.0) for part in (earlier, trained))
+        settled = then - best < max(DOUBT_GAIN * best, LEAST_DOUBT_GAIN)
+        return f"the held-out answers have hardly improved since step {earlier[-1].step}" if settled else None
+    then, best = (min(point.loss for point in part) for part in (earlier, trained))
+    if then - best >= LOSS_GAIN * best:
+        return None
+    if now.loss > (1 + LOSS_GAIN) * best:
+        return f"the held-out loss has risen from {best:.4g} to {now.loss:.4g}"
+    return f"the held-out loss has improved by under {LOSS_GAIN:.1%} since step {earlier[-1].step}"
