@@ -8,7 +8,7 @@ from pathlib import Path
 from hf_emonavi.data.records import Note, Record, check_length
 from hf_emonavi.errors import UserError
 
-_NO_WORD = re.compile(r"-DOCSTART-|# (id\s|\w+ = )")
+_NO_WORD = re.compile(r"-DOCSTART-|# (id\s|\w+ = )|(?i:(token|word)s?\s+(ner_)?(tag|label)s?\s*$)")
 
 
 def is_conll(lines: Sequence[str]) -> bool:

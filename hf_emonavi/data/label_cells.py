@@ -29,7 +29,7 @@ class LabelCells:
         if isinstance(value := structure(value), dict):
             if odd := [name for name, tick in value.items() if _key(tick) not in _TICKS]:
                 raise UserError(f"{where}: {odd[0]!r} must be 0 or 1; got {listed([str(value[odd[0]])])}.")
-            return _marked(value.items())
+            return _marked(sorted(value.items()))
         if not isinstance(value, list):
             if self._separator is None:
                 return None

@@ -18,10 +18,10 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 
 
 def label_key(label: str) -> str:
-    """The same for all spellings of a label: `Spam` and `spam`, or `1` and `1.0`."""
+    """The same for all spellings of a label: `Spam` and `spam.`, or `1` and `1.0`."""
     key = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    whole = re.fullmatch(r"-?\d{1,15}\.\d*(e[-+]?\d\d?)?", key) and float(key).is_integer()
-    return str(int(float(key))) if whole else key
+    whole = re.fullmatch(r"-?\d{1,15}(\.\d*(e[-+]?\d\d?)?|e\+\d\d)", key) and float(key).is_integer()
+    return str(int(float(key))) if whole else re.sub(r"(?<=[^\W\d]{2})\.$", "", key)
 
 
 def classes(counts: Mapping[str, int], source: str, as_they_are: bool = False) -> list[str]:

@@ -17,7 +17,7 @@ from hf_emonavi.errors import UserError
 from tests.data.rows import rows_of, source_of
 
 BITS = [[1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 0, 0]]
-NAMES = ["cost", "speed", "tone", "food"]
+NAMES = ["food", "speed", "tone", "cost"]
 NAMED = [["cost", "food"], ["speed"], []]
 
 
@@ -65,7 +65,7 @@ def test_each_way_to_write_named_labels_gives_the_same(tmp_path):
         rows_of(tmp_path / "a.parquet"),
     ):
         assert labels_of(rows) == NAMED
-    with pytest.raises(UserError, match="--label_column 'cost,speed,tone,food'"):
+    with pytest.raises(UserError, match="--label_column 'food,speed,tone,cost'"):
         rows_of(columns)
     assert rows_of(columns, text="text")[0] == {"messages": [], "text": "a", "label": ""}
 
@@ -93,6 +93,10 @@ def test_words_give_their_tags_as_classes_unless_all_have_one_tag(tmp_path):
     assert source_of(tmp_path / "a.jsonl", records).labels() == ["B-X", "O"]
     with pytest.raises(UserError, match="the same labels"):
         source_of(tmp_path / "a.jsonl", records[:1]).labels()
+
+
+def test_a_full_stop_or_an_exponent_makes_no_new_class():
+    assert classes({"spam": 2, "Spam.": 1, "1": 1, "1E+00": 1, "C": 1, "C++": 1}, "a") == ["C", "C++", "spam", "1"]
 
 
 def drawn(count, low, high, form="{}"):

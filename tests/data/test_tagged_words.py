@@ -31,6 +31,7 @@ def conll(line, between, top=""):
     "text",
     [
         conll("{}\t{}\n", "\t\n"),
+        conll("{}\t{}\n", "\n", "Token\tTag\n"),
         conll("{} {} \r\n", "\r\n\r\n", "\ufeff"),
         conll("{} NN I-NP {}\n", "\n-DOCSTART- -X- -X- O\n\n", "-DOCSTART- -X- -X- O\n\n"),
         conll("{} _ _ {}\n", "\n# id 2\tdomain=en\n", "# sent_id = 1\n"),
