@@ -16,8 +16,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_emonavi.data.chat import ChatFormat
+from hf_emonavi.data.converting import to_rows
 from hf_emonavi.data.layouts import Columns
-from hf_emonavi.data.rows import Omissions, Row, to_rows
+from hf_emonavi.data.omissions import Omissions
+from hf_emonavi.data.rows import Row
 from hf_emonavi.errors import UserError
 
 MARKER = re.compile(r"<[|｜][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hf_emonavi.data.converting import to_rows
 from hf_emonavi.data.files import read_records
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.omissions import Omissions
 from hf_emonavi.data.paths import File, Part
 from hf_emonavi.data.records import Note, Record
-from hf_emonavi.data.rows import Row, kind_of_row, to_rows
+from hf_emonavi.data.rows import Row, kind_of_row
 from hf_emonavi.errors import UserError
 
 NOTHING_TO_TRAIN = "nothing to train on, as every row has an empty prompt, response, text or label."
