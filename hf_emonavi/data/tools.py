@@ -26,7 +26,7 @@ def lift_tools(messages: list[Message], tools: Tools, transcript: bool, where: s
     """
     lifted = transcript
     if (tools or transcript) and messages and messages[0]["role"] in ("system", "developer"):
-        rest, found = _cut_schemas(messages[0]["content"], where)
+        rest, found = _cut_schemas(messages[0]["content"], tools, where)
         known = [tool["function"]["name"] for tool in tools]
         new = [tool for tool in found if tool["function"]["name"] not in known]
         if found and (transcript or new != found):
@@ -74,7 +74,7 @@ def _inside(tag: str) -> str:
     return rf"<{tag}>((?:(?!</?{tag}>).)*)</{tag}>"
 
 
-def _cut_schemas(text: str, where: str) -> tuple[str, Tools]:
+def _cut_schemas(text: str, given: Tools, where: str) -> tuple[str, Tools]:
     found: Tools = []
 
     def take(value: Any) -> bool:
@@ -94,6 +94,9 @@ def _cut_schemas(text: str, where: str) -> tuple[str, Tools]:
                 pieces.append(text[end : start.start()] + (_CUT if take(value) else text[start.start() : stop]))
                 end = stop
     text = re.sub(rf"<tools>\s*{_CUT}[\s,{_CUT}]*</tools>|{_CUT},?", "", "".join(pieces) + text[end:])
+    for block in re.findall(_inside("tools"), text, flags=re.S)[:MOST_SCHEMAS] if given else ():
+        if all(tool["function"]["name"] in block for tool in given):  # They are there, but neither JSON nor Python.
+            text, found = text.replace(f"<tools>{block}</tools>", ""), found + given
     # Hermes explains its tags by showing them empty, and then gives a pattern for a call.
     sentences = re.split(r"(?<=[.\n])", text)
     if (kept := [one for one in sentences if not re.search(r"<(tool\w+)> ?</\1>", one)]) != sentences:

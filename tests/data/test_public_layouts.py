@@ -149,13 +149,14 @@ GLAIVE = {
     """<functioncall> {"name": "tide", "arguments": '{"town": "St John's"}'} """
     f"<|endoftext|>\n\n\nFUNCTION RESPONSE: {RESULT}\n\n\nASSISTANT: Yes. <|endoftext|>\n\n\n",
 }
+MISQUOTED = hermes(lambda value: repr(value).replace("The", "The'"))
 PASTED = {
     "messages": [said("system", f"You help sailors.\n{json.dumps(TOOLS)}"), *hermes(json.dumps)["conversations"][1:]],
     "tools": TOOLS,
 }
 
 
-@pytest.mark.parametrize("record", [hermes(json.dumps), hermes(repr), GLAIVE, PASTED])
+@pytest.mark.parametrize("record", [hermes(json.dumps), hermes(repr), MISQUOTED, GLAIVE, PASTED])
 def test_schemas_calls_and_results_in_text_are_each_there_once(tmp_path, record):
     (row,) = rows_of(tmp_path / "a.jsonl", [record])
     assert (row["messages"], row["tools"]) == (WITH_A_CALL, TOOLS)
