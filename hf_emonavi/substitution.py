@@ -6,7 +6,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def substituted(target: dict[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+def substituted(target: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """`target` is a dict, such as an object's `vars`."""
     before = {name: target[name] for name in values if name in target}
     target.update(values)
     try:

@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--method", choices=("lora", "full"), help="On some bases, lora (the default) adds an EOS.")
     add_reading_arguments(parser, ("dataset_name", "dataset_config", "dataset_train_split"))
     args = parser.parse_intermixed_args(argv)
-    flags = reading_flags(args) | {"train_file": args.train_file + args.files or None}
+    flags: dict[str, Any] = reading_flags(args) | {"train_file": args.train_file + args.files or None}
     if bool(flags["train_file"]) == bool(args.dataset_name):
         parser.error("name either files or --dataset_name")
     if args.model_name_or_path:

@@ -80,8 +80,8 @@ class Encoder:
         sequences, examples = list(self._sequences(turns)), []
         needs = max((len(ids) for ids, _, _ in sequences), default=0)
         for ids, labels, replies in sequences:
-            example = {"input_ids": ids[: self.max_length], "labels": labels[: self.max_length], "group": group}
-            if set(example["labels"]) != {IGNORED}:
+            if set(labels[: self.max_length]) != {IGNORED}:
+                example = {"input_ids": ids[: self.max_length], "labels": labels[: self.max_length], "group": group}
                 examples.append(example | {"asked": asked[:replies], "needs": needs})
             asked = asked[replies:]
         return examples or [{"skipped": f"{self.limit} cuts off the whole response", "needs": needs}] * bool(sequences)

@@ -1,13 +1,16 @@
 """Which engine the arguments, or the launcher, ask for."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from hf_emonavi.engines.engine import Engine
 from hf_emonavi.engines.fsdp import Fsdp
 from hf_emonavi.engines.zero import Zero
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 def sharding_requested(given: dict[str, Any]) -> bool:
@@ -21,7 +24,7 @@ def engine_for(args: TrainingArguments) -> Engine:
     return (Zero if args.deepspeed_plugin is not None else Fsdp if fsdp else Engine)(args)
 
 
-def engine_of(trainer: Trainer) -> Engine:
+def engine_of(trainer: "Trainer") -> Engine:
     return (Zero if trainer.is_deepspeed_enabled else Fsdp if trainer.is_fsdp_enabled else Engine)(trainer.args)
 
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import transformers.trainer
 from torch import Tensor
 
 from hf_emonavi.substitution import substituted
@@ -135,6 +134,7 @@ def _optimizer_files(checkpoint: Path) -> list[Path]:
 @contextlib.contextmanager
 def zero_on_any_number() -> Iterator[None]:
     """Within this, Trainer also resumes from such a checkpoint."""
+    import transformers.trainer  # Not at the top: importing it applies our patches, which import the engines.
 
     def load(stock: Callable[..., None], engine: Any, checkpoint: str, **settings: Any) -> None:
         if len(_optimizer_files(Path(checkpoint))) in (0, dist.get_world_size()):

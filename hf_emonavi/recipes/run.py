@@ -70,7 +70,7 @@ def execute(job: Job, request: StopRequest, take_steps: bool = True) -> bool:
 
 def _train(job: Job, record: Record, folder: RunFolder, start: Checkpoint | None, request: StopRequest) -> Outcome:
     set_seed(job.args.seed)  # Trainer seeds too, but only after the adapter or the head has been drawn.
-    model = build_model(job, start and start.path)
+    model = build_model(job, start.path if start else None)
     show_plan(job, model)
     validation = earlier.validation_of(start, folder.work) if start else Validation()
     if start:

@@ -80,7 +80,7 @@ class Trained:
         if digest and not (earlier and folder_digest(earlier) == digest):
             logger.warning(GONE, "adapter that the run began from", earlier or "a known place")
             return None
-        return base and replace(self, base=base, adapter=earlier)
+        return replace(self, base=base, adapter=earlier) if base else None
 
     def _whole_base(self) -> BaseModel | None:
         identity, name = self.record.base, self.record.base_name

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jinja2 import TemplateError
 from torch import Tensor
@@ -38,7 +38,7 @@ class Causal(Task):
 
     name = "causal"
     title = "text generation"
-    kinds = ("chat", "text")
+    kinds: ClassVar[tuple[str, ...]] = ("chat", "text")
     auto = "CausalLM"
     peft_type = "CAUSAL_LM"
     pipeline_tag = "text-generation"

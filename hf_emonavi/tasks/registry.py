@@ -13,9 +13,19 @@ from hf_emonavi.tasks.preference import Preference
 from hf_emonavi.tasks.regression import Regression
 from hf_emonavi.tasks.seq2seq import Seq2Seq
 from hf_emonavi.tasks.task import Task
+from hf_emonavi.tasks.token_classification import TokenClassification
 
 # The first that suits is taken.
-_ALL: tuple[type[Task], ...] = (Preference, MultiLabel, Regression, PairClassification, Classification, Seq2Seq, Causal)
+_ALL: tuple[type[Task], ...] = (
+    TokenClassification,
+    Preference,
+    MultiLabel,
+    Regression,
+    PairClassification,
+    Classification,
+    Seq2Seq,
+    Causal,
+)
 TASKS = {task.name: task for task in _ALL}
 
 
@@ -30,8 +40,10 @@ def choose(train: Source, config: Any, options: DataOptions, strict: bool = True
 
 def task_of_model(config: Any) -> Task:
     """The task of a model that no run describes."""
-    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
+    head, labels = (config.architectures or [""])[0].rpartition("For")[2], tuple(labels_of(config))
+    if head == TokenClassification.auto:
+        return TokenClassification(labels)
+    if head != Classification.auto:
         return Seq2Seq() if config.is_encoder_decoder else Causal()
-    labels = tuple(labels_of(config))
     several = config.problem_type == MultiLabel.problem_type
     return MultiLabel(labels) if several else Regression(labels) if len(labels) == 1 else Classification(labels)

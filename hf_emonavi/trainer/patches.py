@@ -49,7 +49,7 @@ def _create_optimizer(stock: Method, trainer: Trainer, *args: Any, **kwargs: Any
 def _train(stock: Method, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     """Someone else's Trainer gets our methods by becoming a subclass of its class. A trial may choose EmoNAVI later."""
     if not isinstance(trainer, WithEmoNavi) and (wants_emonavi(trainer) or kwargs.get("trial") is not None):
-        trainer.__class__ = _with_emonavi(type(trainer))
+        trainer.__class__ = _with_emonavi(trainer.__class__)
     return stock(trainer, *args, **kwargs)
 
 
@@ -78,7 +78,7 @@ def wrap_trainer() -> None:
         raise ImportError(f"hf-emonavi does not support transformers {version}: Trainer has no {missing[0]}.")
     if not getattr(Trainer, _WRAPPED, False):
         for name, wrapper in PATCHES.items():
-            wrapped = _wrapped(getattr(Trainer, name), wrapper)  # type: ignore[arg-type]
+            wrapped = _wrapped(getattr(Trainer, name), wrapper)
             setattr(
                 Trainer, name, staticmethod(wrapped) if isinstance(vars(Trainer).get(name), staticmethod) else wrapped
             )

@@ -117,4 +117,4 @@ def _load(metric: str) -> Metric:
         raise UserError(f"--metric: {file} failed to run: {error!r}") from None
     if not callable(function):
         raise UserError(f"--metric: {file} has no function {name!r}.")
-    return function  # type: ignore[no-any-return]
+    return function

@@ -26,8 +26,9 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, step: int, scores: Scores) -> "Point":
-        measure = scores.measure
-        return cls(step, scores.loss.mean, measure and doubt(scores.loss), measure and measure.mean)
+        if scores.measure is None:
+            return cls(step, scores.loss.mean, None, None)
+        return cls(step, scores.loss.mean, doubt(scores.loss), scores.measure.mean)
 
 
 def doubt(loss: Ratio) -> float:

@@ -43,6 +43,7 @@ class RecipeTrainer(WithEmoNavi):
     """
 
     validator: Validator
+    control: TrainerControl
 
     def __init__(self, job: Job, model: Any, record: Record, start: Checkpoint | None, request: StopRequest) -> None:
         # Trainer would delete older checkpoints before this one is sealed, and count broken ones among those it keeps.

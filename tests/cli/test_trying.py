@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaForCausalLM
 
-from hf_emonavi.models import generation
-from hf_emonavi.runs.evaluation import Evaluation, margin
-from hf_emonavi.tasks.classification import class_scores
+from hf_emonavi.runs.evaluation import Evaluation
+from hf_emonavi.tasks.classification import macro_f1
+from hf_emonavi.training import judges
+from hf_emonavi.training.scores import Ratio
 from tests.support import stock, tiny
 
 
@@ -40,9 +42,9 @@ def test_the_interval_covers_the_true_loss_95_times_in_100_with_16_rows():
     for _ in range(2000):
         counts = draw.integers(5, 30, 16)
         sums = counts * draw.normal(2, 0.5, 16)
-        covered += abs(sums.sum() / counts.sum() - 2) <= margin(sums, counts)
+        covered += abs(sums.sum() / counts.sum() - 2) <= Ratio(sums.tolist(), counts.tolist()).margin
     assert 0.93 < covered / 2000 < 0.96
-    assert margin([1, 2, 3, 4], [1] * 4) == pytest.approx(3.182 * np.std([1, 2, 3, 4], ddof=1) / 2, rel=0.01)
+    assert Ratio([1, 2, 3, 4], [1] * 4).margin == pytest.approx(3.182 * np.std([1, 2, 3, 4], ddof=1) / 2, rel=0.01)
     assert Evaluation(1.0, 2.0, 4).numbers()["loss_interval"] == [0, 3]  # No loss is negative.
 
 
@@ -52,7 +54,7 @@ def test_macro_f1_is_the_mean_over_the_classes_that_occur(rows):
         2 * rows.count((label, label)) / sum((wanted == label) + (given == label) for wanted, given in rows)
         for label in {label for row in rows for label in row}
     ]
-    found = class_scores("abcd", *torch.nn.functional.one_hot(torch.tensor(rows), 4).bool().unbind(1))
+    found = macro_f1(*map(Counter, zip(*rows, strict=True)), Counter(one for one, other in rows if one == other))
     assert found.scores["macro_f1"] == pytest.approx(np.mean(scores))
 
 
@@ -70,7 +72,7 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": {"name": "x"}}}\n<
     ],
 )
 def test_tool_calls_are_compared_by_value(answer, right):
-    assert generation.same_calls(answer, CALL) is right
+    assert judges.same_calls(answer, CALL) is right
 
 
 def test_a_run_reports_its_share_of_right_tool_calls(recipes, tmp_path):

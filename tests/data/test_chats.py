@@ -29,7 +29,7 @@ def encoder(name, **options):
 def trained(encoding, record):
     """Each stretch of labelled tokens, with all the text before it."""
     pairs = []
-    for example in encoding.encode(as_row(record)):
+    for example in encoding.chat(as_row(record)):
         ids, at = example["input_ids"], 0
         for learned, stretch in itertools.groupby(example["labels"], lambda label: label != IGNORED):
             start, at = at, at + len(list(stretch))
@@ -129,7 +129,7 @@ def test_a_system_prompt_that_moves_to_the_last_question_is_before_every_reply()
 
 def test_turns_share_a_sequence_where_history_stays_as_it_was():
     encoding = encoder("qwen2_5")
-    (example,) = encoding.encode(row := as_row(CHATS["Tools"]))
+    (example,) = encoding.chat(row := as_row(CHATS["Tools"]))
     spelt = encoding._chat.template.spell(row["messages"], Dialect())
     assert example["input_ids"] == encoding.tokenizer.apply_chat_template(spelt, tools=TOOLS)["input_ids"][:-1]
 

@@ -9,13 +9,15 @@ import pytest
 
 from benchmarks.templates import CHATS, said, shipped
 from hf_emonavi import cli
-from hf_emonavi.data.corpus import build_corpus, read_sources
+from hf_emonavi.data.corpus import read_sources
+from hf_emonavi.data.examples import column
 from hf_emonavi.data.labels import classes, keep_numbering
 from hf_emonavi.data.options import DataOptions
-from hf_emonavi.data.tokens import column
 from hf_emonavi.errors import UserError
+from hf_emonavi.tasks.classification import Classification
 from hf_emonavi.training.options import parse
 from tests.support import tiny
+from tests.support.corpora import corpus_of
 
 
 def write(folder, files):
@@ -93,7 +95,7 @@ def test_an_ignored_field_is_named_in_whichever_row_and_on_every_run(tmp_path, l
 
 def test_rows_without_tools_keep_the_digest_that_released_runs_recorded(tmp_path):
     path = write(tmp_path, {"a.csv": "system,prompt,response\nBe brief.,é?,1.50\n,a,\n"}) / "a.csv"
-    assert read_sources(DataOptions(train_file=path))[0].identity() == "2 rows with digest 3de318939286b501"
+    assert read_sources(DataOptions(train_file=[path]))[0].identity() == "2 rows with digest 3de318939286b501"
 
 
 def test_spellings_of_a_label_are_one_class_and_a_trained_head_keeps_its_numbers(tmp_path):
@@ -105,8 +107,8 @@ def test_spellings_of_a_label_are_one_class_and_a_trained_head_keeps_its_numbers
     ]
     labels = keep_numbering(["negative", "positive"], ["POSITIVE", "NEGATIVE"])
     path = write(tmp_path, {"a.csv": "text,label\nred,positive\ncat,Negative\n"}) / "a.csv"
-    corpus = build_corpus(*read_sources(DataOptions(train_file=path, eval_file=path)), tiny.make_tokenizer(), 8, labels)
-    assert (corpus.labels, corpus.train["labels"][:]) == (["POSITIVE", "NEGATIVE"], [[0], [1]])
+    corpus = corpus_of(tiny.make_tokenizer(), Classification(tuple(labels)), train_file=[path], eval_file=[path])
+    assert (labels, corpus.train["target"][:]) == (["POSITIVE", "NEGATIVE"], [[0], [1]])
 
 
 def test_quantities_are_not_classes(log):
@@ -126,7 +128,7 @@ def test_rows_that_share_their_opening_stay_on_one_side_of_the_split(tmp_path):
 
     path = tiny.write_rows(tmp_path / "a.jsonl", [chat(tree, depth) for depth in (1, 2, 3) for tree in range(40)])
     tokenizer = tiny.make_tokenizer(shipped()["qwen3"])  # It makes a sequence of each reply.
-    corpus = build_corpus(*read_sources(DataOptions(train_file=path)), tokenizer, 1024)
+    corpus = corpus_of(tokenizer, train_file=[path])
     train, held = (
         {text.split("ask ")[1].split()[0] for text in tokenizer.decode(part["input_ids"][:])}
         for part in (corpus.train, corpus.held_out)
@@ -139,10 +141,7 @@ def test_rows_that_share_their_opening_stay_on_one_side_of_the_split(tmp_path):
 def test_weights_repeat_or_thin_each_files_rows_after_some_are_held_out(tmp_path):
     write(tmp_path, {f"{word}.txt": "".join(f"{word} {n}\n" for n in range(100)) for word in ("red", "cat")})
     names, tokenizer = [tmp_path / "red.txt", tmp_path / "cat.txt"], tiny.make_tokenizer()
-    plain, mixed = (
-        build_corpus(*read_sources(DataOptions(train_file=names, train_weights=weights)), tokenizer, 16)
-        for weights in (None, [3, 0.5])
-    )
+    plain, mixed = (corpus_of(tokenizer, train_file=names, train_weights=weights) for weights in (None, [3, 0.5]))
     assert mixed.held_out["input_ids"][:] == plain.held_out["input_ids"][:]
     before, after = (Counter(tokenizer.decode(corpus.train["input_ids"][:])) for corpus in (plain, mixed))
     assert {after[text] for text in before if text.startswith("red")} == {3}

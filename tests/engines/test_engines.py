@@ -28,7 +28,7 @@ def test_sigterm_to_one_rank_then_the_same_command_leaves_the_best_model(recipes
 
     step = straight["steps"] - 2
     run = on_engine(recipes, engine, recipe, "run", signal_at=step, **flags)
-    assert steps_kept(run) == [step, straight["result_step"]]
+    assert steps_kept(run) == [step]
     on_engine(recipes, engine, recipe, "run", **flags)
     assert launch.ON_GPU or tiny.outcome(run) == straight
     assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-4)

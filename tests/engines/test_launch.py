@@ -78,10 +78,10 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(recipes, llama_8
 
 
 def test_chats_are_kept_whole_unless_the_run_began_with_another_limit(recipes, tmp_path, llama_8b):
-    values = {"model_name_or_path": str(llama_8b), "train_file": str(recipes.data), "use_cpu": True}
-    assert prepare("lora", values | {"output_dir": str(tmp_path / "new")}, Stage()).base.max_length() == 2048
+    values = {"model_name_or_path": str(llama_8b), "train_file": [str(recipes.data)], "use_cpu": True}
+    assert prepare("lora", values | {"output_dir": str(tmp_path / "new")}, Stage()).encoder.max_length == 2048
     begun = recipes(max_steps=1, max_length=64)
-    assert prepare("lora", values | {"output_dir": str(begun)}, Stage()).base.max_length() == 64
+    assert prepare("lora", values | {"output_dir": str(begun)}, Stage()).encoder.max_length == 64
 
 
 def test_processes_get_like_work_from_the_same_rows():

@@ -21,7 +21,7 @@ ADAMW = {"optim": "adamw_torch", "learning_rate": 0.01}
 def test_a_window_is_a_slice_of_the_concatenation():
     whole = torch.arange(9)
     for sizes, start, length in itertools.product(([9], [4, 0, 3, 2], [5, 4, 0]), range(12), range(12)):
-        assert torch.equal(resharding._window(whole.split(sizes), start, length), whole[start : start + length])
+        assert torch.equal(resharding.window(whole.split(sizes), start, length), whole[start : start + length])
 
 
 @pytest.mark.processes
@@ -50,20 +50,19 @@ def test_a_zero_run_continues_on_another_number_of_processes(recipes, monkeypatc
     [("fsdp2", 3, {}), pytest.param("zero3", 1, {}, marks=ZERO), pytest.param("zero2", 1, tiny.BOLD, marks=ZERO)],
 )
 def test_the_best_weights_outlive_a_change_of_the_number(recipes, monkeypatch, engine, later, own):
-    """Training undoes what the base knows, so the best is the guide's snapshot of step 0, or with a rate given, the
-    first checkpoint."""
+    """Training undoes what the base knows, so the best weights are those of the first evaluation."""
     data = tiny.write_rows(recipes.root / "a.jsonl", [row | {"response": "red red red"} for row in tiny.noise(12)])
     held = tiny.write_rows(recipes.root / "b.jsonl", [row | {"response": "owl " * 20} for row in tiny.noise(6, 1)])
     base = recipes("full", "base", train_file=held, eval_file=held, max_steps=10, **tiny.BOLD)
     flags = {"model_name_or_path": base, "train_file": data, "eval_file": held}
     flags |= {"max_steps": 5, "load_best_model_at_end": True, "bf16": False}
-    flags |= {"per_device_train_batch_size": 3, **own, **({"eval_steps": 2} if own else {})}
+    flags |= {"per_device_train_batch_size": 3, "eval_steps": 2, **own}
     for count, stop in ((2, 3), (later, None)):
         monkeypatch.setattr(launch, "WORLD", count)
         run = on_engine(recipes, engine, "full", "run", stop, **flags)
-    result, looks = tiny.outcome(run), history(run, "eval_loss")
-    assert result["result_step"] == (2 if own else 0)
-    assert [result["eval_loss"], stock.held_out_loss(run, held)] == pytest.approx([looks[0]] * 2, abs=1e-4)
+    result, losses = tiny.outcome(run), history(run, "eval_loss")
+    assert result["result_step"] == 2
+    assert [result["eval_loss"], stock.held_out_loss(run, held)] == pytest.approx([losses[1]] * 2, abs=1e-4)
 
 
 def in_four_bits(argv, signal_at):

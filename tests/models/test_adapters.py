@@ -13,7 +13,7 @@ from tests.support.runs import history
 def test_an_adapter_goes_on_from_its_own_loss(recipes, rows, recipe):
     first = recipes(out="first", max_steps=8, lora_r=4, eval_file=rows)
     run = recipes(recipe, model_name_or_path=None, adapter=first, max_steps=8, eval_on_start=True, eval_file=rows)
-    before, after = history(run, "eval_loss")
+    before, *_, after = history(run, "eval_loss")
     assert after < before == pytest.approx(tiny.outcome(first)["eval_loss"], abs=1e-5)
     assert stock.held_out_loss(run, rows) == pytest.approx(after, abs=1e-5)
     assert "1. Run first trained a new adapter of rank 4" in (run / "README.md").read_text()
@@ -42,7 +42,7 @@ def test_only_the_chosen_blocks_change(recipes, llama, blocks, number):
 
 
 def test_shards_part_the_training_rows_and_share_the_held_out_ones(recipes, llama, rows):
-    values = {"model_name_or_path": str(llama), "train_file": str(rows), "use_cpu": True}
+    values = {"model_name_or_path": str(llama), "train_file": [str(rows)], "use_cpu": True}
     whole, *parts = (
         prepare("lora", values | {"shard": shard}, Stage()).corpus for shard in (None, "1/3", "2/3", "3/3")
     )
@@ -58,7 +58,7 @@ def test_a_4bit_base_trains_an_adapter_that_loads_on_the_plain_one(recipes, rows
     monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True, raising=False)
     monkeypatch.setattr(layer, "forward", lambda self, x: calls.append(self) or forward(self, x))
     run = recipes(load_in_4bit=True, max_steps=15, **tiny.BOLD, eval_on_start=True, eval_file=rows)
-    before, after = history(run, "eval_loss")
+    before, *_, after = history(run, "eval_loss")
     assert len(set(calls)) == 14
     assert after < 0.9 * before
     assert stock.held_out_loss(run, rows) == pytest.approx(after, rel=0.1)

@@ -58,7 +58,7 @@ def test_every_recipe_and_fold_reloads_as_it_was_trained(recipes, rows, few, tmp
         "layered", config=tmp_path / "stages.yaml", model_name_or_path=base, eval_file=few, eval_on_start=True, **FAST
     )
     losses = [history(run / stage["name"], "eval_loss") for stage in stages]
-    for stage, (before, after), (_, earlier) in zip(stages[1:], losses[1:], losses, strict=False):
+    for stage, (before, *_, after), (*_, earlier) in zip(stages[1:], losses[1:], losses, strict=False):
         assert after != before == pytest.approx(earlier, abs=2e-4), stage
     for stage in stages:
         assert stock_loss(run / stage["name"], few) == reported(run / stage["name"]), stage

@@ -1,5 +1,6 @@
 """`finetune()`, what a run shows, and its time limit."""
 
+import functools
 import itertools
 import re
 
@@ -11,7 +12,7 @@ from huggingface_hub import ModelCard
 import hf_emonavi
 from hf_emonavi import console
 from hf_emonavi.cli import train
-from hf_emonavi.training import options, progress
+from hf_emonavi.training import options, progress, signals
 from tests.support import tiny
 from tests.support.runs import run_the_cards_example
 
@@ -80,11 +81,12 @@ for name in ("lora", "full"):
 def test_a_time_limit_leaves_the_best_so_far_and_the_same_command_ends_as_without_one(recipes, monkeypatch):
     flags = {"max_steps": 12, "eval_steps": 3, "load_best_model_at_end": True, **tiny.BOLD}
     with monkeypatch.context() as patch:
-        readings = itertools.chain([0] * 6, itertools.repeat(1e12))
-        patch.setattr(progress.TimeLimit, "_now", staticmethod(lambda: next(readings)))
+        readings = itertools.chain([0] * 7, itertools.repeat(1e12))
+        patch.setattr(signals.StopRequest, "_now", staticmethod(lambda: next(readings)))
         results = tiny.read_json(recipes(time_limit="1h", **flags) / "all_results.json")
-    assert (results["steps"], results["result_step"]) == (7, 6)
+    assert (results["steps"], results["result_step"]) == (7, 7)
     assert "the time limit" in recipes.messages
+    assert "same command" not in (recipes.root / "run/README.md").read_text()
     run = recipes(time_limit="1h", **flags)
     assert tiny.outcome(run) == tiny.outcome(recipes(out="straight", **flags))
     assert tiny.read_json(run / "all_results.json")["base_loss"] == results["base_loss"]
@@ -93,15 +95,23 @@ def test_a_time_limit_leaves_the_best_so_far_and_the_same_command_ends_as_withou
 def test_piped_output_is_plain_lines_with_a_plan_and_the_next_command(recipes):
     run = recipes(max_steps=4, eval_steps=2, logging_steps=1)
     assert not re.search(r"[{\r\x1b]", recipes.printed + recipes.messages)
-    for line in ("Data +40 examples", r"Step 2/4: loss [\d.]+, held-out [\d.]+", r"loss +[\d.]+ ± [\d.]+ +[\d.]+ ±"):
+    for line in (
+        "Data +40 examples",
+        r"Step 2/4: epoch 0.4, loss [\d.]+, held-out [\d.]+",
+        r"loss +[\d.]+ ± [\d.]+ +[\d.]+ ±",
+    ):
         assert re.search(f"^{line}", recipes.messages, re.MULTILINE)
     assert f"emonavi chat {run}" in recipes.messages
 
 
 def test_a_terminal_gets_one_bar(recipes, monkeypatch):
     monkeypatch.setattr(console, "is_watched", lambda: True)
+    # As on a machine so fast that the run is over before the bar is due to be drawn again.
+    monkeypatch.setattr(progress, "tqdm", functools.partial(progress.tqdm, mininterval=1e9))
+    recipes(out="quick", max_steps=4, learning_rate=0.01)
+    assert "| step 4/4" in recipes.messages
     recipes(max_steps=4, eval_steps=2, logging_steps=1)
-    assert re.search(r"\| step 4/4, loss [\d.]+, held-out [\d.]+, [\d:]+ gone", recipes.messages)
+    assert re.search(r"\| step 4/4, epoch 0.8, loss [\d.]+, held-out [\d.]+, [\d:]+ gone", recipes.messages)
     assert "Step 2/4" not in recipes.messages
 
 

@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-import json
 import runpy
 import signal
 import sys
@@ -12,8 +11,6 @@ from safetensors.torch import load_file
 
 from hf_emonavi.data.corpus import with_replay
 from hf_emonavi.models import adapters
-from hf_emonavi.recipes import layered, moments
-from hf_emonavi.runs.records import RECORD
 from hf_emonavi.training.job import Stage, prepare
 from tests import launch
 from tests.support import forks, stock, tiny
@@ -74,20 +71,24 @@ def test_each_stage_starts_from_the_last_and_loads_by_itself(recipes, tasks):
         assert {name for name in one if not torch.equal(one[name], other[name])} == {
             name for name in one if later == "all" or "layers.1." in name
         }
-    steps = {name: state["step"] for name, state in torch.load(run / "all" / moments.FILE)["tensors"].items()}
-    assert steps == {name: 8 if "layers.1." in name else 4 for name in steps}
     assert (run / "last/README.md").read_text().count(". Stage ") == 6
 
 
-def test_tensors_keep_their_moments_and_the_controller_starts_afresh(recipes, tasks):
+def test_the_controller_starts_afresh_in_each_stage(recipes, tasks):
     stages = [{"name": "a", **tasks["a"]}, {"name": "b", "max_steps": 1, **tasks["b"]}]
-    run = recipes(**stage_flags(recipes, stages, method="full", logging_steps=1, adam_beta1=0.9))
-    before, after = (torch.load(run / name / moments.FILE)["tensors"] for name in "ab")
-    for name, state in before.items():
-        gradient = (after[name]["exp_avg"] - 0.9 * state["exp_avg"]) / 0.1
-        expected = 0.98 * state["exp_avg_sq"] + 0.02 * gradient**2
-        torch.testing.assert_close(after[name]["exp_avg_sq"], expected, rtol=1e-3, atol=1e-12)
+    run = recipes(**stage_flags(recipes, stages, method="full", logging_steps=1))
     assert history(run / "b", "emo/ema_long") == pytest.approx(history(run / "b", "loss"))
+
+
+def test_a_finished_stage_stays_so_if_a_later_release_would_replay_more_rows(recipes, tasks):
+    stages = [{"name": "a", **tasks["a"]}, {"name": "b", "num_train_epochs": 1, **tasks["b"]}]
+    with mock.patch("hf_emonavi.training.job.with_replay", lambda corpus, *_: corpus):
+        run = recipes(**stage_flags(recipes, stages, replay=1))
+    before = tiny.snapshot(run / "b")
+    recipes(**stage_flags(recipes, [*stages, {"name": "c", **tasks["a"]}], replay=1))
+    assert (tiny.snapshot(run / "b"), tiny.outcome(run / "c")["steps"]) == (before, 4)
+    stages[1]["num_train_epochs"] = 2
+    assert "epochs was 1.0 and is now 2.0" in recipes.error(**stage_flags(recipes, stages, replay=1))
 
 
 def test_a_new_stage_trains_alone_and_a_changed_one_is_named(recipes, tasks):
@@ -156,7 +157,7 @@ def test_replay_protects_the_first_task(recipes, tasks):
 
 def test_replay_brings_no_held_out_prompt_and_no_duplicate(recipes, llama, tmp_path):
     def corpus(name, rows):
-        values = {"model_name_or_path": str(llama), "train_file": str(tiny.write_rows(tmp_path / name, rows))}
+        values = {"model_name_or_path": str(llama), "train_file": [str(tiny.write_rows(tmp_path / name, rows))]}
         return prepare("lora", values | {"use_cpu": True}, Stage()).corpus
 
     earlier, later = corpus("a.jsonl", tiny.counting(60)), corpus("b.jsonl", tiny.counting(60)[:20])
@@ -171,21 +172,6 @@ def test_replay_brings_no_held_out_prompt_and_no_duplicate(recipes, llama, tmp_p
     assert (
         with_replay(new, [asked_again], 100).replayed == len(set(earlier.train["group"]) - set(new.train["group"])) > 0
     )
-
-
-def test_a_stage_that_began_without_the_prompts_of_its_evaluation_file_keeps_its_length(recipes, tasks):
-    stages = [{"name": "a", **tasks["a"], "eval_file": tasks["a"]["train_file"]}, {"name": "b", **tasks["b"]}]
-    stages[1]["num_train_epochs"] = 1
-    new = recipes(**stage_flags(recipes, stages, "new", replay=1))
-    with mock.patch.object(layered, "with_replay", lambda *given: with_replay(*given[:3], seen=False)):
-        old = recipes(**stage_flags(recipes, stages, "old", replay=1))
-    assert tiny.outcome(new / "b")["steps"] > tiny.outcome(old / "b")["steps"]
-    record = tiny.read_json(old / "b" / RECORD)
-    del record["run"]["replays_seen"]
-    (old / "b" / RECORD).write_text(json.dumps(record))
-    before = tiny.outcome(old / "b")
-    recipes(**stage_flags(recipes, [*stages, {"name": "c", **tasks["a"]}], "old", replay=1))
-    assert (tiny.outcome(old / "b"), tiny.outcome(old / "c")["steps"]) == (before, 4)
 
 
 def test_a_classifier_is_layered_with_its_head(recipes, tmp_path):
@@ -208,21 +194,7 @@ def test_stages_on_two_processes(recipes, tasks, engine):
     argv = recipes.command(**stage_flags(recipes, stages, max_steps=2), use_cpu=None, bf16=False)
     assert launch.launch(engine, forks.command, argv) == [0] * launch.WORLD, (recipes.root / "run.log0").read_text()
     assert_stages_load_by_themselves(recipes.root / "run", stages)
-    assert "9 tensors keep their moments" in (recipes.root / "run.log0").read_text()
     assert f"| Processes | {launch.WORLD} |" in (recipes.root / "run/all/README.md").read_text()
-
-
-@pytest.mark.processes
-@pytest.mark.parametrize("engine", launch.ENGINES[-2:])
-def test_unfreezing_under_zero_carries_the_moments_as_one_process_does(recipes, tasks, engine):
-    stages = [{"name": "top", "blocks": "top 1"}, {"name": "all"}]
-    given = stage_flags(recipes, stages, method="full", max_steps=2, **tasks["a"])
-    alone = recipes(**given | {"out": "alone"}, per_device_train_batch_size=8)
-    argv = recipes.command(**given, use_cpu=None, bf16=False, per_device_train_batch_size=8 // launch.WORLD)
-    assert launch.launch(engine, forks.command, argv) == [0] * launch.WORLD, (recipes.root / "run.log0").read_text()
-    ours, expected = (torch.load(run / "all" / moments.FILE)["tensors"] for run in (recipes.root / "run", alone))
-    assert {state["step"] for state in ours.values()} == {2, 4}
-    torch.testing.assert_close(ours, expected, rtol=1e-2, atol=1e-6)
 
 
 def test_the_shipped_script_runs_the_shipped_yaml(recipes, tmp_path, monkeypatch):

@@ -91,7 +91,7 @@ def test_runs_from_other_machines_merge_train_on_and_merge_again(recipes, rows, 
     config.write_text(json.dumps(tiny.read_json(config) | {"base_model_name_or_path": "/elsewhere/model"}))
     recipes.other("merge", *halves, "--output_dir", tmp_path / "sum")
     further = recipes(out="further", adapter=tmp_path / "sum", max_steps=4, eval_on_start=True, eval_file=rows)
-    before, after = history(further, "eval_loss")
+    before, *_, after = history(further, "eval_loss")
     assert after < before == pytest.approx(stock.held_out_loss(tmp_path / "sum", rows), abs=1e-5)
     recipes.other("merge", further, halves[1], "--output_dir", tmp_path / "again", "--rank", 3)
     assert "cut to rank 3 with a relative error of" in recipes.messages

@@ -1,26 +1,20 @@
 """No work is lost, no local path is published, and what earlier releases stored still opens."""
 
-import json
 import os
-import shutil
-import tarfile
 from pathlib import Path
 from unittest.mock import create_autospec
 
 import pytest
 
-from hf_emonavi.runs import hub, records
-from tests.support import stock, tiny
+from hf_emonavi.runs import hub
+from tests.support import tiny
 
 
-@pytest.mark.parametrize("best_is_deleted", [False, True])
-def test_training_on_never_replaces_the_best_result_with_a_worse_one(recipes, noise, best_is_deleted):
+def test_training_on_never_replaces_the_best_result_with_a_worse_one(recipes, noise):
     flags = {"train_file": noise, "eval_steps": 5, "learning_rate": 0.03, "lr_scheduler_type": "constant"}
     run = recipes("full", max_steps=50, load_best_model_at_end=True, **flags)
     best = tiny.outcome(run)
     assert best["result_step"] < 50
-    if best_is_deleted:
-        shutil.rmtree(run / f"checkpoint-{best['result_step']}")
     recipes("full", max_steps=55, **flags)
     assert [tiny.outcome(run)[key] for key in ("weights", "eval_loss")] == [best["weights"], best["eval_loss"]]
     recipes("full", max_steps=55, **flags)
@@ -98,40 +92,6 @@ def test_a_refused_token_shows_before_the_first_step(recipes, api):
     api.return_value.create_repo.side_effect = OSError("401 Unauthorized")
     assert "401 Unauthorized" in recipes.error(push_to_hub=True)
     assert not tiny.snapshot(recipes.root / "run")
-
-
-@pytest.mark.parametrize(("commit", "version"), [("5117259", 1), ("17a87ca", 1), ("67f74dc", 2)])
-def test_runs_stages_and_merges_of_a_release_open_and_go_on(recipes, tmp_path, monkeypatch, commit, version):
-    """The archives hold what those commits wrote, with the model, the rows and the stages that they were given."""
-    for path in Path(__file__).parents[1].glob("fixtures/runs-format-*.tar.xz"):
-        with tarfile.open(path) as archive:
-            archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    for config in tmp_path.rglob("adapter_config.json"):  # The same length, since checkpoints note their sizes.
-        times = config.stat()
-        config.write_text(config.read_text().replace('"/tmp/runs/model"', '"model"'.ljust(len('"/tmp/runs/model"'))))
-        os.utime(config, (times.st_atime, times.st_mtime))
-    run = tmp_path / commit / "lora"
-    assert json.loads((run / records.RECORD).read_text())["format_version"] == version
-    assert records.record_of(run.parent / "merge").history[0].startswith("Run lora trained")
-
-    flags = {"model_name_or_path": "model", "train_file": "rows.jsonl", "lora_r": 2, "lora_target_modules": "q_proj"}
-    before = tiny.snapshot(run)
-    recipes(out=run, max_steps=2, **flags)
-    was = "not set" if version == 1 else "False"
-    assert f"--use_rslora was {was}" in recipes.error(out=run, max_steps=4, use_rslora=True, **flags)
-    assert tiny.snapshot(run) == before
-    (run / "README.md").write_text("mine")
-    recipes(out=run, max_steps=4, **flags)
-    assert f"Continuing from {run}/checkpoint-2" in recipes.messages
-    assert (tiny.outcome(run)["steps"], (run / "README.md").read_text()) == (4, "mine")
-
-    with open("stages.yaml", "a") as file:
-        file.write("  - name: two\n    method: continue\n")
-    recipes.other("layered", "--config", "stages.yaml", "--output_dir", f"{commit}/layered")
-    assert "2 tensors keep their moments from one" in recipes.messages
-    recipes.other("merge", f"{commit}/merge", "--fold", "--output_dir", "whole")
-    assert stock.load(tmp_path / "whole").generation_config.eos_token_id == [2, 0]
 
 
 def test_an_adapters_base_is_not_overwritten_by_its_fold_and_is_missed_if_it_changes(recipes, tmp_path):

@@ -37,9 +37,7 @@ def test_a_stages_page_plots_all_stages_so_far(recipes, panels, rows):
             assert [[step, value] for step, value in enumerate(history(run / "two", key), 5)] in panels[title]
         assert [[4, 0], [4, 1]] in panels[title], "the stage boundary"
         assert [[8, 0], [8, 1]] in panels[title], "the stop"
-    assert [[2, history(run / "one", "eval_loss")[0]], [4, history(run / "one", "eval_loss")[1]]] in panels[
-        "Held-out loss"
-    ]
+    assert list(map(list, zip((0, 2, 4), history(run / "one", "eval_loss"), strict=True))) in panels["Held-out loss"]
     assert {value for _, value in panels["Skipped steps"][0]} == {0}
     page = (run / "two/report.html").read_text()
     assert "<svg" in page

@@ -73,6 +73,8 @@ def test_another_run_in_the_same_folder_is_refused_with_what_differs(recipes, tm
         ({"model_name_or_path": tiny.save_model(tmp_path / "other", seed=1)}, "another run: the model was"),
         ({"lora_r": 4}, "--lora_r was 16 and is now 4"),
         ({"learning_rate": 5e-5}, "--learning_rate was not set and is now 5e-05"),
+        ({"bf16": True}, "--bf16 was not set and is now True"),
+        ({"neftune_noise_alpha": 5}, "--neftune_noise_alpha was not set and is now 5"),
         ({"recipe": "full"}, "the recipe was lora and is now full"),
         ({"per_device_train_batch_size": 2}, "8 rows per step, and this command 2"),
     ]:
@@ -178,19 +180,16 @@ def test_a_newer_format_is_refused_by_name(recipes, name):
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.dictionaries(st.integers(1, 120), st.booleans(), max_size=6), st.integers(1, 3), st.integers(1, 120))
-def test_pruning_keeps_the_latest_whole_checkpoint_and_the_best(tmp_path_factory, sealed, keep, best):
+@given(st.dictionaries(st.integers(1, 120), st.booleans(), max_size=6), st.integers(1, 3))
+def test_pruning_keeps_the_latest_whole_checkpoints_and_nothing_else(tmp_path_factory, sealed, keep):
     folder = tmp_path_factory.mktemp("prune")
     for step, is_whole in sealed.items():
         checkpoints.checkpoint_path(folder, step).mkdir()
         if is_whole:
             checkpoints.seal(checkpoints.checkpoint_path(folder, step), {"step": step})
-    whole = sorted(step for step in sealed if sealed[step])
-    best = whole[best % len(whole)] if whole else best
-    checkpoints.prune(folder, keep, [checkpoints.checkpoint_path(folder, best)])
-    needed = {whole[-1], best} if whole else set()
-    assert needed <= set(steps_kept(folder))
-    assert len(list(folder.iterdir())) == max(len(needed), min(keep, len(whole)))
+    checkpoints.prune(folder, keep)
+    assert steps_kept(folder) == sorted((step for step in sealed if sealed[step]), reverse=True)[:keep]
+    assert len(list(folder.iterdir())) == len(steps_kept(folder))
 
 
 @pytest.mark.processes
@@ -243,8 +242,9 @@ def test_a_full_disk_gets_one_message_and_costs_no_checkpoint(recipes, size):
 def test_a_flag_at_trainers_default_is_not_the_same_run_as_one_without_it(recipes, flag, default):
     run = recipes(max_steps=1)
     assert f"--{flag} was not set and is now {default}" in recipes.error(max_steps=2, **{flag: default})
-    identity = records.record_of(run).identity
-    given, other = (replace(identity, flags=identity.flags | {f"--{flag}": value}) for value in (default, 0.5))
-    assert given.changes(identity)
-    earlier = replace(given, notes_unset=False)  # which could have been either
-    assert [bool(earlier.changes(now)) for now in (identity, given, other)] == [False, False, True]
+    stored = tiny.read_json(run / records.RECORD)  # As format 2 wrote it, whether or not the flag was given.
+    del stored["run"]["settings"]
+    stored["run"]["identity"]["flags"][f"--{flag}"] = default
+    now = records.record_of(run).identity
+    given = replace(now, flags=now.flags | {f"--{flag}": default})
+    assert [records.Record.read(stored).identity.changes(one) for one in (now, given)] == [[], []]

@@ -5,6 +5,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from hf_emonavi import cli
+from hf_emonavi.cli.train import LEARNT_NOTHING
 from hf_emonavi.runs import report
 from tests.support import tiny
 
@@ -63,7 +64,7 @@ class Recipes:
         return status
 
     def __call__(self, recipe="lora", out="run", **flags):
-        assert self.status(recipe, out, **flags) == 0, self.messages
+        assert self.status(recipe, out, **flags) in (0, LEARNT_NOTHING), self.messages  # Many tests train on noise.
         return self.root / out
 
     def other(self, *argv, status=0):

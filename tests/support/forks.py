@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers import DefaultFlowCallback
 
 from hf_emonavi import cli
+from hf_emonavi.cli.train import LEARNT_NOTHING
 from tests import launch
 
 
@@ -60,11 +61,11 @@ def on_each_rank(argv, signal_at=None):
     from hf_emonavi.training.trainer import RecipeTrainer
 
     chunks.MOST_LOGITS.update(cpu=2000, cuda=2000)  # as a real model's logits would be split
-    engines = []
+    engines, stock = [], RecipeTrainer.training_step
 
     def training_step(self, *args, **kwargs):
         engines.append(launch.engine_of(self))
-        return super(RecipeTrainer, self).training_step(*args, **kwargs)
+        return stock(self, *args, **kwargs)
 
     RecipeTrainer.training_step = training_step
     if signal_at and os.environ["RANK"] == str(launch.WORLD - 1):
@@ -72,7 +73,7 @@ def on_each_rank(argv, signal_at=None):
     status = command(argv)
     if dist.is_initialized():
         dist.barrier()
-    return status, set(engines)
+    return 0 if status == LEARNT_NOTHING else status, set(engines)
 
 
 def on_engine(recipes, engine, recipe, out, signal_at=None, launcher=(), **flags):

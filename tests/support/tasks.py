@@ -36,6 +36,11 @@ def scored(count, seed=0):
     return [{"text": " ".join(words), "label": 5 + words.count("red") + at / 1000} for at, words in rows]
 
 
+def tagged_words(count, seed=0):
+    tags = {"red": "B-COLOUR", tiny.WORDS[1]: "B-OTHER"}
+    return [{"tokens": words, "tags": [tags.get(word, "O") for word in words]} for words in texts(count, seed)]
+
+
 def preference_loss(model, tokenizer, row):
     def log_probability(reply):
         prompt, reply = (tokenizer(text)["input_ids"] for text in (row["prompt"] + "\n", reply + tiny.EOS))
@@ -69,12 +74,24 @@ def scored_loss(model, tokenizer, row):
     return model(**tokenizer(row["text"], return_tensors="pt"), labels=torch.tensor([row["label"]])).loss, 1
 
 
+def words_loss(model, tokenizer, row):
+    """As the token classification example of Transformers aligns its labels."""
+    inputs = tokenizer(row["tokens"], is_split_into_words=True, return_tensors="pt")
+    words = inputs.word_ids()
+    labels = [
+        -100 if word is None or word == before else model.config.label2id[row["tags"][word]]
+        for word, before in zip(words, [None, *words], strict=False)
+    ]
+    return model(**inputs, labels=torch.tensor([labels])).loss * len(row["tags"]), len(row["tags"])
+
+
 CASES = {
     "preference": ("llama", preferences, preference_loss, "preference_accuracy"),
     "seq2seq": ("t5", tiny.counting, seq2seq_loss, "loss"),
     "pair_classification": ("bert", pairs, pair_loss, "macro_f1"),
     "multi_label": ("distilbert", tagged, tagged_loss, "exact_match"),
     "regression": ("distilbert", scored, scored_loss, "correlation"),
+    "token_classification": ("bert", tagged_words, words_loss, "entity_f1"),
 }
 
 

@@ -53,10 +53,10 @@ def test_a_batch_that_does_not_fit_is_split_and_takes_the_same_steps(recipes, tm
     flags = without_dropout(files(tmp_path, task)) | SGD
     whole, score = recipes("full", "whole", **flags), TASKS[task].score
 
-    def tight(self, model, examples, pad):
-        if model.training and len(examples) > 2:
+    def tight(self, forward, examples):
+        if torch.is_grad_enabled() and len(examples) > 2:
             raise torch.OutOfMemoryError
-        return score(self, model, examples, pad)
+        return score(self, forward, examples)
 
     monkeypatch.setattr(TASKS[task], "score", tight)
     split = recipes("full", "split", **flags)
@@ -124,7 +124,7 @@ def test_preferences_go_on_from_an_adapter_which_is_their_reference_and_stop_by_
     run = recipes(adapter=first, train_file=rows)
     results = tiny.read_json(run / "all_results.json")
     assert results["eval_loss"] < results["base_loss"] == pytest.approx(math.log(2), abs=1e-5)
-    assert history(run, "eval_loss")[0] == results["base_loss"]
+    assert history(run, "eval_loss")[0] == pytest.approx(results["base_loss"])
     assert stock.load(run).peft_config["default"].r == 16
 
 

@@ -20,7 +20,7 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 import hf_emonavi
 from hf_emonavi import EmoNavi, EmoNaviTrainer
 from hf_emonavi.trainer import find_optimizer, mark_as_set, resolve
-from hf_emonavi.trainer.patches import PATCHES
+from hf_emonavi.trainer.patches import OVERRIDES, PATCHES
 from hf_emonavi.trainer.settings import parse_optim_args
 from tests import tiny
 
@@ -242,7 +242,9 @@ def test_the_docs_list_every_wrapped_method():
         .partition("| When | Method")[2]
     )
     listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(.+?)`", row.split("|")[2])]
-    assert sorted(listed) == sorted([*PATCHES, "TrainingArguments.__post_init__"])
+    assert sorted(listed) == sorted(
+        [*PATCHES, *OVERRIDES, "TrainingArguments.__post_init__", "accelerator.backward", "accelerator.prepare"]
+    )
 
 
 @pytest.mark.parametrize("limit", ["auto", None, -1.0])

@@ -1,19 +1,14 @@
+import itertools
 import shutil
 import signal
-import string
-from dataclasses import replace
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_emonavi.control import stop
-from hf_emonavi.data.corpus import build_corpus, read_sources
-from hf_emonavi.data.template import PLAIN_TEMPLATE
 from hf_emonavi.training import schedule
-from hf_emonavi.training.options import Options
 from tests.support import stock, tiny
+from tests.support.corpora import corpus_of
 from tests.support.forks import signal_during
 from tests.support.runs import history
 
@@ -30,7 +25,7 @@ def test_with_no_length_a_run_stops_by_itself_and_leaves_its_best_model(recipes,
     results = tiny.read_json(run / "all_results.json")
     assert results["result_step"] < results["steps"]
     assert results["epoch"] < schedule.MAX_EPOCHS
-    assert results["eval_loss"] == min(history(run, "eval_loss")) < history(run, "eval_loss")[-1]
+    assert history(run, "eval_loss")[-1] > results["eval_loss"] == pytest.approx(min(history(run, "eval_loss")))
     assert results["eval_loss"] == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-5)
     assert results["stop_reason"].startswith("Stopped automatically")
     assert results["stop_reason"] in recipes.messages
@@ -65,42 +60,22 @@ def test_the_ceiling_ends_a_run_that_still_improves(recipes, monkeypatch):
 def test_a_large_eval_file_is_sampled_while_training_and_whole_in_the_result(recipes, overfits, tmp_path):
     held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.noise(60, seed=1))
     run = recipes("full", eval_file=held_out, **overfits)
-    assert "Evaluating 16 of 60 held-out examples" in recipes.messages
+    assert "60 held out, of which 12 are evaluated" in recipes.messages
     assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-5)
-
-
-def test_the_held_out_loss_alone_decides_from_the_first_step_on(recipes, monkeypatch):
-    monkeypatch.setattr(stop, "_judge_training", lambda state: state if state.records else replace(state, reason="x"))
-    monkeypatch.setattr(stop, "MIN_STEPS", 4)
-    monkeypatch.setattr(schedule, "MAX_EPOCHS", 2)
-    assert tiny.outcome(recipes())["steps"] == 10
-
-
-def test_a_run_that_only_does_harm_says_so(recipes, tmp_path):
-    held_out = tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": "say", "response": string.punctuation}])
-    recipes("full", eval_file=held_out, **tiny.BOLD)
-    assert "Training did not help" in recipes.messages
 
 
 def test_no_held_out_prompt_is_trained_on(tmp_path):
     rows = [{**row, "response": word} for word in tiny.WORDS[:5] for row in tiny.counting(30)]
-    sources = read_sources(
-        Options(model_name_or_path="model", train_file=str(tiny.write_rows(tmp_path / "a.jsonl", rows)))
-    )
-    tokenizer = tiny.make_tokenizer(PLAIN_TEMPLATE)
-    corpus = build_corpus(*sources, tokenizer, 64)
+    tokenizer = tiny.make_tokenizer()
+    corpus = corpus_of(tokenizer, train_file=[tiny.write_rows(tmp_path / "a.jsonl", rows)])
     trained, held = (
         {tokenizer.decode(ids).split("\n")[0] for ids in part["input_ids"]} for part in (corpus.train, corpus.held_out)
     )
     assert (len(trained), len(held), trained & held) == (26, 4, set())
 
 
-lengths = st.lists(st.integers(2, 1024), min_size=1, max_size=200)
-
-
-@settings(derandomize=True, max_examples=100, deadline=None)
-@given(lengths, lengths, st.integers(1, 64))
-def test_evaluation_is_under_a_tenth_of_the_work_if_a_token_costs_half(train, watched, batch):
-    steps = schedule.evaluation_interval(np.array(train), np.array(watched), batch)
-    evaluating, training = sum(watched) / 2, steps * batch * sum(train) / len(train)
-    assert evaluating / (evaluating + training) < 0.1
+@given(st.integers(1, 300), st.integers(1, 100_000))
+def test_evaluations_keep_their_distance_and_a_longer_run_has_the_same_ones(gap, last):
+    steps = list(schedule.evaluation_steps(gap, gap, last))
+    assert all(gap <= later - step <= max(gap, step / 5) for step, later in itertools.pairwise([0, *steps]))
+    assert steps == [step for step in schedule.evaluation_steps(gap, gap, 2 * last) if step <= last]

@@ -13,15 +13,16 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, DefaultFlowCallback, LlamaForCausalLM
 
 from hf_emonavi.data import batches
-from hf_emonavi.data.batches import Collator
 from hf_emonavi.data.tokens import IGNORED
 from hf_emonavi.engines import memory
 from hf_emonavi.models.fused_lora import streamline_adapters
 from hf_emonavi.tasks import causal
-from hf_emonavi.training import chunks, packing
-from hf_emonavi.training import forward as passes
+from hf_emonavi.training import chunks, packing, scoring
+from hf_emonavi.training import forward as forwards
 from hf_emonavi.training.job import Stage, prepare
+from hf_emonavi.training.losses import Targets
 from tests.support import stock, tiny
+from tests.support.corpora import padded
 from tests.support.runs import history
 
 CPU = torch.device("cpu")
@@ -51,7 +52,7 @@ def make_model(name):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        monkeypatch.setattr(passes, "rounds_shapes", lambda device: True)
+        monkeypatch.setattr(forwards, "rounds_shapes", lambda device: True)
         monkeypatch.setattr(packing, "LONGEST_IN_BLOCKS", 0)
 
     return switch
@@ -73,8 +74,8 @@ def one_step(tmp_path, name):
     folder = tiny.save_model(tmp_path / "model")
     (model := make_model(name)).save_pretrained(folder)
     data = tiny.write_rows(tmp_path / "a.jsonl", [row | {"system": "red cat"} for row in tiny.counting(8)])
-    values = {"model_name_or_path": str(folder), "train_file": str(data), "eval_file": str(data), "use_cpu": True}
-    loss = model(**Collator(0)(list(prepare("full", values, Stage()).corpus.train))).loss
+    values = {"model_name_or_path": str(folder), "train_file": [str(data)], "eval_file": [str(data)], "use_cpu": True}
+    loss = model(**padded(prepare("full", values, Stage()).corpus.train)).loss
     loss.backward()
     return values | {"max_steps": 1, "logging_steps": 1}, model, loss.item()
 
@@ -96,16 +97,19 @@ def test_a_step_is_the_models_own_on_the_padded_batch(
 
 @pytest.mark.parametrize("name", MODELS)
 def test_an_evaluation_gives_each_row_the_loss_that_it_has_alone(monkeypatch, name):
-    monkeypatch.setattr(causal, "PLANNED_ROWS", 5)
-    monkeypatch.setattr(causal, "BATCH_TOKENS", 30)
+    monkeypatch.setattr(scoring, "PLANNED_ROWS", 5)
     draw, model, widths = random.Random(0), make_model(name).eval(), []
     ids = [[7, 8, 9, *draw.choices(range(400), k=length)] for length in (2, 9, 3, 8, 1, 5, 14, 4)]
-    rows = Dataset.from_list([{"input_ids": row, "labels": [IGNORED] * 3 + row[3:]} for row in ids])
+    rows = Dataset.from_list([example(row[:3], row[3:]) | {"asked": ["a"]} for row in ids])
     alone = [model(torch.tensor([row])).logits[0, 2:-1].log_softmax(-1)[range(len(row) - 3), row[3:]] for row in ids]
+    scorer = scoring.Scorer.of(model, causal.Causal(), tiny.make_tokenizer(), None)
+    scorer.batches.tokens = 30
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
-    torch.testing.assert_close(causal.Causal().scored(model, rows, 0)[0], -torch.stack([*map(torch.sum, alone)]))
-    if name == "llama":  # The last three rows, with the two tokens that predict no label once.
-        assert widths[-1] == 2 + 6 + 15 + 5
+    torch.testing.assert_close(
+        torch.tensor([row.loss for row in scorer.rows(rows)]), -torch.stack([*map(torch.sum, alone)])
+    )
+    if name == "llama":  # The shortest three rows, with the two tokens that predict no label once.
+        assert widths[-1] == 2 + 4 + 3 + 2
 
 
 def test_the_held_out_loss_is_that_of_stock_transformers(recipes, rows):
@@ -133,7 +137,7 @@ def test_a_step_that_runs_out_of_memory_goes_on_with_less(recipes, tmp_path, mon
     monkeypatch.setattr(LlamaForCausalLM, "forward", tight)
     split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     run = recipes("full", **split, **flags)
-    assert "tokens a pass and gradient checkpointing" in recipes.messages
+    assert "in a micro-batch, with gradient checkpointing" in recipes.messages
     assert history(run, "loss") == history(run, "emo/ema_short") == pytest.approx([loss], abs=1e-5)
     torch.testing.assert_close(gradients, {name: param.grad for name, param in model.named_parameters()})
 
@@ -142,7 +146,7 @@ def test_a_row_that_never_fits_is_an_error_that_says_what_to_do(recipes, monkeyp
     def never(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(passes.Passes, "build", never)
+    monkeypatch.setattr(forwards.Forward, "next_tokens", never)
     assert "even with one row at a time" in recipes.error("lora", max_steps=1)
 
 
@@ -178,32 +182,31 @@ def test_a_fused_adapter_computes_what_pefts_does(name):
 
 def planner(name="llama"):
     model = make_model(name)
-    made = passes.Passes(model, Collator(0), CPU)
-    made.try_out(model, may_use_flash=False, sharded=False)
+    made = forwards.Forward(model, 0, CPU)
+    made.try_out(may_use_flash=False, sharded=False)
     return made
 
 
 def example(prompt, reply):
-    return {"input_ids": [*prompt, *reply], "labels": [IGNORED] * len(prompt) + reply}
+    return {"input_ids": [*prompt, *reply], "labels": [IGNORED] * len(prompt) + reply, "length": len(prompt + reply)}
 
 
 def test_a_model_whose_rows_would_mix_is_not_packed_whatever_it_declares(monkeypatch):
-    monkeypatch.setattr(passes.Passes, "_attentions", lambda *_: [packing.PACKED])
+    monkeypatch.setattr(forwards.Forward, "_attentions", lambda *_: [packing.PACKED])
     assert [planner(name).attention for name in ("llama", "convolutions")] == [packing.PACKED, None]
 
 
 def test_no_padding_no_repeated_opening_and_no_unsupervised_logit_is_computed():
-    made = planner().build([example([5, 6, 7, 8], [9, 9]), example([5, 6, 7, 1, 2], [3])])
-    assert made.inputs["input_ids"].tolist() == [[5, 6, 7, 8, 9, 9, 1, 2, 3]]
-    assert made.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 3, 4, 5]]
-    assert (made.targets.places.tolist(), made.targets.ids.tolist()) == ([3, 4, 7], [9, 9, 3])
+    inputs, labels = planner().inputs([example([5, 6, 7, 8], [9, 9]), example([5, 6, 7, 1, 2], [3])], packing.PACKED)
+    targets = Targets.of(labels, [2, 1], CPU)
+    assert inputs["input_ids"].tolist() == [[5, 6, 7, 8, 9, 9, 1, 2, 3]]
+    assert inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 3, 4, 5]]
+    assert (targets.places.tolist(), targets.ids.tolist()) == ([3, 4, 7], [9, 9, 3])
 
 
 def test_a_variable_length_kernel_is_told_where_each_row_and_the_padding_end(as_on_a_gpu):
     as_on_a_gpu()
-    plans = planner()
-    plans.attention = "flash_attention_2"
-    inputs = plans.build([example([5, 6], [9, 9]), example([5, 6], [3])]).inputs
+    inputs, _ = planner().inputs([example([5, 6], [9, 9]), example([5, 6], [3])], "flash_attention_2")
     assert inputs["cu_seq_lens_q"].tolist() == inputs["cu_seq_lens_k"].tolist() == [0, 4, 7, 8]
     assert (inputs["position_ids"].tolist(), inputs["max_length_q"]) == ([[0, 1, 2, 3, 0, 1, 2, 0]], 4)
 
@@ -212,7 +215,7 @@ def test_a_gpu_meets_few_shapes_and_little_padding(as_on_a_gpu):
     as_on_a_gpu()
     plans, draw = planner(), random.Random(0)
     steps = [[example([row], [1] * draw.randint(20, 600)) for row in range(8)] for _ in range(200)]
-    sizes = [plans.build(rows).inputs["input_ids"].numel() for rows in steps]
+    sizes = [plans.inputs(rows, packing.PACKED)[0]["input_ids"].numel() for rows in steps]
     assert len(set(sizes)) <= 16
     assert sum(sizes) <= 1.1 * sum(len(row["input_ids"]) for rows in steps for row in rows)
 
@@ -239,7 +242,7 @@ def test_a_cpu_with_bf16_uses_it_for_a_model_that_gains(recipes, tmp_path, monke
     monkeypatch.setattr("hf_emonavi.engines.hardware.cpu_has_bf16", lambda: True)
     folder = tiny.save_model(tmp_path / "wide")
     (folder / "config.json").write_text(json.dumps(tiny.read_json(folder / "config.json") | {"hidden_size": 256}))
-    values = {"model_name_or_path": str(folder), "train_file": str(recipes.data), "use_cpu": True}
+    values = {"model_name_or_path": str(folder), "train_file": [str(recipes.data)], "use_cpu": True}
     cases = [{}, {"bf16": False}, {"dtype": "float32"}, {"model_name_or_path": str(recipes.model)}]
     assert [prepare("lora", values | case, Stage()).args.mixed_precision for case in cases] == [
         "bf16",

@@ -57,7 +57,7 @@ def test_the_loss_is_the_same_for_any_accumulation_even_if_the_model_ignores_the
 def test_evaluating_and_saving_do_not_change_training(recipes, gpt2):
     quiet = recipes("full", "quiet", model_name_or_path=gpt2, max_steps=7)
     busy = recipes("full", "busy", model_name_or_path=gpt2, max_steps=7, eval_steps=2, save_steps=3)
-    assert len(history(busy, "eval_loss")) == 4
+    assert len(history(busy, "eval_loss")) == 5
     assert tiny.outcome(busy) == tiny.outcome(quiet)
 
 
