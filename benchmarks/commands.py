@@ -108,9 +108,9 @@ def contests(model: str, rows: list[dict[str, str]], held_out: int, work: Path) 
     )
     folds = (lambda out: emonavi("merge", adapter, "--fold", "--output_dir", out), lambda out: stock_fold(adapter, out))
     return {
-        # The last that each prints before its first step: the guide's first look, and an empty bar.
+        # The last that each prints before its first step: the line for the model as it starts, and an empty bar.
         "start": [lambda: until_printed(lora, b"Step 0/"), lambda: until_printed(sft, b"?it/s]")],
-        "load": [lambda: until_printed(lora, b"tokens a pass"), lambda: until_printed(sft, b"?it/s]")],
+        "load": [lambda: until_printed(lora, b"tokens in a micro-batch"), lambda: until_printed(sft, b"?it/s]")],
         "eval": [functools.partial(timed, action) for action in evaluations],
         "fold": [functools.partial(timed, action) for action in folds],
     }

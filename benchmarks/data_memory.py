@@ -44,8 +44,11 @@ def prepare(path: Path) -> tuple[float, float]:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    from hf_emonavi.data.corpus import build_corpus, read_sources
+    from hf_emonavi.data.corpus import read_sources, split_corpus
     from hf_emonavi.data.options import DataOptions
+    from hf_emonavi.data.split import Split
+    from hf_emonavi.data.tokens import Encoder
+    from hf_emonavi.tasks.causal import Causal
 
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(["?", *WORDS])}, "?"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -61,7 +64,7 @@ def prepare(path: Path) -> tuple[float, float]:
     threading.Thread(target=watch, daemon=True).start()
     train, _ = read_sources(DataOptions(train_file=[str(path)]))
     train.identity()
-    build_corpus(train, None, tokenizer, 1024)
+    split_corpus(train, None, lambda rows: Causal().examples(rows, Encoder(tokenizer, 1024)), Split(), (1, 1))
     return time.process_time() - start, max(samples) - samples[0]
 
 

@@ -23,13 +23,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.templates import as_row, shipped
-from hf_emonavi.data.batches import Collator
 from hf_emonavi.data.tokens import IGNORED, Encoder
 from hf_emonavi.engines import fit, memory
 from hf_emonavi.models.fused_lora import streamline_adapters
-from hf_emonavi.training import chunks, packing
-from hf_emonavi.training import forward as passes
-from hf_emonavi.training.losses import Scorer
+from hf_emonavi.training import chunks, forward, packing
+from hf_emonavi.training.losses import NextTokenLoss, Targets
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 LLAMA_8B = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192)
@@ -37,17 +35,16 @@ BATCH, STEPS, CONTEXT = 8, 200, 0.5e9
 
 
 def as_on_a_gpu() -> None:
-    mock.patch.object(passes, "rounds_shapes", lambda _: True).start()
+    mock.patch.object(forward, "rounds_shapes", lambda _: True).start()
     mock.patch.object(packing, "LONGEST_IN_BLOCKS", 0).start()
     mock.patch.object(chunks, "CACHED_LOGITS", chunks.MOST_LOGITS["cuda"]).start()
     chunks.MOST_LOGITS["cpu"] = chunks.MOST_LOGITS["cuda"]
 
 
-def planner(model: Any) -> passes.Passes:
+def planner(model: Any) -> forward.Forward:
     """What the trial on real weights finds for a Llama."""
-    made = passes.Passes(model, Collator(0), CPU)
-    made.attention, made.finish = packing.PACKED, chunks.Finish(LLAMA_8B.vocab_size)
-    made.scorer = Scorer(model.get_output_embeddings(), made.finish)
+    made = forward.Forward(model, 0, CPU)
+    made.attention, made.transform = packing.PACKED, chunks.LogitTransform(LLAMA_8B.vocab_size)
     return made
 
 
@@ -70,11 +67,12 @@ def padding(folder: Path, skeleton: Any) -> None:
             records = [path for tree in records for path in paths(tree["prompt"])]
         tokenizer.chat_template = shipped()["qwen2_5"] if "taskmaster" in name else own
         encoder = Encoder(tokenizer, 8192)
-        rows = [row for record in records for row in encoder.encode(as_row(record)) if row["length"]]
+        rows = [row for record in records for row in encoder.chat(as_row(record))]
+        rows = [row | {"length": len(row["input_ids"])} for row in rows if "input_ids" in row]
         draw = random.Random(0)
         steps = [draw.sample(rows, BATCH) for _ in range(STEPS)]
         sizes = [
-            plans.build([step[row] for row in group]).inputs["input_ids"].numel()
+            plans.inputs([step[row] for row in group], packing.PACKED)[0]["input_ids"].numel()
             for step in steps
             for group in plans.plan(step, 8192)
         ]
@@ -105,8 +103,8 @@ class Peak(TorchDispatchMode):
 
 
 def activations(plan: memory.Plan) -> float:
-    """The peak of the first pass over 8 rows of 1,024 tokens, all trained, apart from the weights."""
-    rows = [{"input_ids": [row] * 1024, "labels": [IGNORED] + [row] * 1023} for row in range(BATCH)]
+    """The peak of the first micro-batch of 8 rows of 1,024 tokens, all trained, apart from the weights."""
+    rows = [{"input_ids": [row] * 1024, "labels": [IGNORED] + [row] * 1023, "length": 1024} for row in range(BATCH)]
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LLAMA_8B, dtype=torch.bfloat16)
         model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).train()
@@ -114,18 +112,22 @@ def activations(plan: memory.Plan) -> float:
     if plan.checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     plans = planner(model)
-    made = plans.build([rows[row] for row in plans.plan(rows, plan.tokens)[0]])
-    assert made.inputs["packing"].grid
+    first = [rows[row] for row in plans.plan(rows, plan.tokens)[0]]
+    inputs, labels = plans.inputs(first, packing.PACKED)
+    assert inputs["packing"].grid
+    loss = NextTokenLoss(
+        model.get_output_embeddings(), plans.transform, Targets.of(labels, [1023] * len(first), CPU), 0
+    )
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
             for tensors in (module._parameters, module._buffers):
                 for name, old in tensors.items():
                     if old is not None:
                         tensors[name] = torch.empty(old.shape, dtype=old.dtype, requires_grad=old.requires_grad)
-        with Peak(list(model.parameters())) as counted, plans.running(made):
-            with torch.autocast("cpu", torch.bfloat16):
-                logits = model(**made.inputs).logits
-            plans.scorer.losses(logits, made.targets)[0].backward()
+        with Peak(list(model.parameters())) as counted, packing.attending(model.config, packing.PACKED):
+            with torch.autocast("cpu", torch.bfloat16), loss.sparing():
+                logits = model(**inputs).logits
+            loss(logits)[0].sum().backward()
     return counted.peak
 
 
@@ -136,7 +138,7 @@ def fitting(skeleton: Any) -> None:
         plan = memory.choose(LLAMA_8B, gigabytes * 1e9 - CONTEXT - held, CUDA, 2, 1024, True, None)
         # One 4-bit matrix at a time is unpacked.
         peak = activations(plan) + four_bits * 2 * LLAMA_8B.hidden_size * LLAMA_8B.intermediate_size
-        chosen = f"{plan.tokens:,} tokens a pass{', checkpointing' * plan.checkpointing}"
+        chosen = f"{plan.tokens:,} tokens a micro-batch{', checkpointing' * plan.checkpointing}"
         sizes = " | ".join(f"{size / 1e9:.1f} GB" for size in (held, peak, held + peak))
         print(f"| {gigabytes} GB | {'4 bits' if four_bits else 'bf16'} | {chosen} | {sizes} |")
 

@@ -116,18 +116,21 @@ def _test_loss(course: Course, model: Any, tokenizer: Any, optimizer: Any) -> fl
     """Of the weights that the run would give if it ended now, by one function for all contenders."""
     import torch
 
+    from hf_emonavi.data.batches import Padding
     from hf_emonavi.data.tokens import IGNORED
-    from hf_emonavi.tasks.causal import reply_losses
 
     eos, total, count = tokenizer.eos_token_id, 0.0, 0
     pairs = [(tokenizer.encode(f"{prompt}\n"), [*tokenizer.encode(reply), eos]) for prompt, reply in course.test]
+    pad = Padding(eos)
     pairs.sort(key=lambda pair: sum(map(len, pair)))
     optimizer.eval()  # EmoNAVI shows its average until the next step.
     with torch.no_grad(), torch.random.fork_rng([]):
         for part in (pairs[at : at + 4] for at in range(0, len(pairs), 4)):
             labels = [[IGNORED] * len(prompt) + reply for prompt, reply in part]
-            total += float(reply_losses(model.eval(), [prompt + reply for prompt, reply in part], labels, eos).sum())
-            count += sum(len(reply) for _, reply in part)
+            batch = pad.inputs([prompt + reply for prompt, reply in part]) | {"labels": pad(labels, IGNORED)}
+            tokens = sum(len(reply) for _, reply in part)
+            total += tokens * float(model.eval()(**{key: value.to(model.device) for key, value in batch.items()}).loss)
+            count += tokens
     model.train()
     return total / count
 
@@ -184,7 +187,7 @@ def _contend(contender: Contender, course: Course, pipe: Connection) -> None:
 
 
 class Runner:
-    """`laps` has the work between loading and the first step, such as the recipe's first look, and then each step."""
+    """`laps` has the work between loading and the first step, such as a first evaluation, and then each step."""
 
     def __init__(self, contender: Contender, course: Course) -> None:
         context = multiprocessing.get_context("spawn")

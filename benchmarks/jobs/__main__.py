@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.jobs.catalog import JOBS, Job
+from hf_emonavi.cli.train import LEARNT_NOTHING
 
 Result = dict[str, Any]
 
@@ -25,7 +26,9 @@ def timed(command: list[Any], cache: Path) -> dict[str, float]:
 
     began, before = time.monotonic(), used()
     environment = os.environ | {"HF_DATASETS_CACHE": str(cache), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    subprocess.run([sys.executable, "-m", *map(str, command)], env=environment, check=True, stdout=sys.stderr)
+    ended = subprocess.run([sys.executable, "-m", *map(str, command)], env=environment, check=False, stdout=sys.stderr)
+    if ended.returncode != LEARNT_NOTHING:  # Such a result is scored as any other.
+        ended.check_returncode()
     return {"seconds": round(time.monotonic() - began, 1), "cpu_seconds": round(used() - before, 1)}
 
 

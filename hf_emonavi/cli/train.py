@@ -25,7 +25,7 @@ FLAGS = {
     "--metric NAME": "exact, number, json, wer, or your own FILE.py:NAME",
     "--time_limit 30m": "save the best so far after this long",
     "--max_steps N, --num_train_epochs N": "a fixed length, in place of the automatic stop",
-    "--per_device_train_batch_size N": "default: 8",
+    "--per_device_train_batch_size N": "default: chosen from the data",
     "--learning_rate RATE": "leave it out to have it found. If you set it, it is a real rate, not a multiplier",
     "--adapter FOLDER": "a LoRA adapter to go on from",
     "--num_processes N, --engine E": "default: every GPU, with ddp or fsdp2 as fits",

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hf_emonavi.data.tokens import IGNORED, Example
 
@@ -92,6 +94,29 @@ def group_by_length(lengths: Sequence[int], pass_cost: float, budget: float = ma
         groups.append(sorted(order[best[end][1] : end]))
         end = best[end][1]
     return groups
+
+
+class LikeLengths(torch.utils.data.Sampler[int]):
+    """A random order in which each step's rows are of like length: `steps` at a time are sorted, then shuffled whole.
+
+    Transformers' own sorts 50 steps at a time and leaves them so, which the loss would show as a sawtooth.
+    """
+
+    def __init__(self, lengths: NDArray[np.int_], rows_per_step: int, steps: int, seed: int) -> None:
+        self._lengths, self._rows, self._steps, self._seed, self.epoch = lengths, rows_per_step, steps, seed, 0
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        draw = np.random.RandomState([self._seed, self.epoch])
+        order, size = draw.permutation(len(self)), self._rows * self._steps
+        whole = len(order) - len(order) % self._rows
+        for start in range(0, whole, size):
+            rows = order[start : min(start + size, whole)]
+            steps = rows[self._lengths[rows].argsort(kind="stable")].reshape(-1, self._rows)
+            yield from draw.permutation(steps).flatten().tolist()
+        yield from order[whole:].tolist()
 
 
 class EvenBatches:

@@ -51,11 +51,17 @@ def check_file(path: Path) -> None:
 
 
 def read_records(
-    path: Path, is_header: HeaderTest, separator: str | None = None, note: Note = logger.info, whole: bool = False
+    path: Path,
+    is_header: HeaderTest,
+    separator: str | None = None,
+    note: Note = logger.info,
+    whole: bool = False,
+    verbatim: bool = False,
 ) -> Iterator[Record]:
     """Yield the records of a file. `is_header` recognises a table's header, and with it the separator.
 
-    With `whole`, the file is one document, as a Markdown file always is.
+    With `whole`, the file is one document, as a Markdown file always is. With `verbatim`, a table keeps its empty rows
+    and its columns that have no name.
     """
     check_file(path)
     kind = kind_of(path)
@@ -64,11 +70,11 @@ def read_records(
 
         yield from parquet_records(path)
     elif kind in (".xlsx", ".xlsm"):
-        yield from tables.workbook_records(path, is_header, note)
+        yield from tables.workbook_records(path, is_header, note, verbatim)
     else:
         try:
             with _open(path) as file:
-                yield from _text_records(path, file, ".md" if whole else kind, is_header, separator, note)
+                yield from _text_records(path, file, ".md" if whole else kind, is_header, separator, note, verbatim)
         except UnicodeError:
             raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).') from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -81,7 +87,7 @@ def _open(path: Path) -> TextIO:
 
 
 def _text_records(
-    path: Path, file: TextIO, kind: str | None, is_header: HeaderTest, separator: str | None, note: Note
+    path: Path, file: TextIO, kind: str | None, is_header: HeaderTest, separator: str | None, note: Note, verbatim: bool
 ) -> Iterator[Record]:
     if kind == ".md":
         yield str(path), {"text": Document(file.read(MAX_DOCUMENT_CHARS + 1))}
@@ -99,7 +105,7 @@ def _text_records(
         kind = ".tsv"  # Excel gives its tab-separated text the suffix .txt.
     if kind in (".csv", ".tsv"):
         usual = sorted(tables.SEPARATORS, key=lambda candidate: kind == ".tsv" and candidate != "\t")
-        yield from tables.delimited_records(path, lines, is_header, [separator] if separator else usual, note)
+        yield from tables.delimited_records(path, lines, is_header, [separator] if separator else usual, note, verbatim)
         return
     for number, line in enumerate(lines, 1):
         if line.strip():

@@ -38,7 +38,7 @@ def has_header(lines: Sequence[str], is_header: HeaderTest, separator: str) -> b
 
 
 def delimited_records(
-    path: Path, lines: Iterator[str], is_header: HeaderTest, separators: Sequence[str], note: Note
+    path: Path, lines: Iterator[str], is_header: HeaderTest, separators: Sequence[str], note: Note, verbatim: bool
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
@@ -49,10 +49,11 @@ def delimited_records(
     above, separator = _find_header(tables, is_header)
     if any(map(_filled, tables[separator][:above])):
         note(f"{path}: the header is on line {above + 1}; the lines above it are left out.")
-    yield from _records(_split_lines(path, itertools.chain(top[above:], lines), above, separator), note, separator)
+    rows = _split_lines(path, itertools.chain(top[above:], lines), above, separator)
+    yield from _records(rows, note, verbatim, separator)
 
 
-def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[Record]:
+def workbook_records(path: Path, is_header: HeaderTest, note: Note, verbatim: bool) -> Iterator[Record]:
     """The rows of the first sheet with a known header. Another sheet may well be a test set, so it is only named."""
     import openpyxl
 
@@ -71,7 +72,7 @@ def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[
                     note(f"{path}: the header is in row {headers[sheet] + 1}; the rows above it are left out.")
                 numbered = enumerate(_sheet_rows(sheet, lambda said: note(f"{path}: {said}")), 1)
                 rows = itertools.islice(numbered, headers[sheet], None)
-                yield from _records(((f"{path}, row {number}", cells) for number, cells in rows), note)
+                yield from _records(((f"{path}, row {number}", cells) for number, cells in rows), note, verbatim)
     except UserError:
         raise
     except Exception as error:  # What openpyxl raises depends on which part of the file is broken.
@@ -174,22 +175,31 @@ def _is_row(line: str, width: int) -> bool:
     return not line.strip() or (len(cells) == width and bool(cells[0].strip()))
 
 
-def _records(rows: Iterable[tuple[str, Cells]], note: Note, separator: str | None = None) -> Iterator[Record]:
+def _records(
+    rows: Iterable[tuple[str, Cells]], note: Note, verbatim: bool, separator: str | None = None
+) -> Iterator[Record]:
     """The first of the rows is the header. Only delimited text can have a wrong number of cells."""
     rows = iter(rows)
     where, header = next(rows, ("", []))
     named = _filled(header)
     check_names(named, where)
-    unnamed_noted = False
+    unnamed_noted, empty = False, list[Record]()
     for where, cells in rows:
         if not _filled(cells):
+            empty += [(where, dict.fromkeys(named, ""))] * verbatim  # Those at the end are no rows.
             continue
+        yield from empty
+        empty.clear()
         if separator and (len(cells) < len(named) or _filled(cells[len(header) :])):
             raise UserError(
                 f"{where}: {len(cells)} cells under a header of {len(header)}. "
                 f"Put a cell that holds {separator!r} or a line break in double quotes."
             )
         pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
+        if verbatim:  # As pandas names them.
+            pairs = [
+                (name if name.strip() or not cell else f"Unnamed: {at}", cell) for at, (name, cell) in enumerate(pairs)
+            ]
         if not unnamed_noted and any(cell.strip() and not name.strip() for name, cell in pairs):
             note(f"{where}: a column with no name is ignored.")
             unnamed_noted = True

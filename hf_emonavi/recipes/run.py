@@ -44,10 +44,7 @@ def execute(job: Job, request: StopRequest, take_steps: bool = True) -> bool:
     try:
         record = on_first(lambda: new_record(job))
         past = on_first(lambda: folder.survey(record.identity, named, job.options.overwrite_output_dir))
-        if begun := past.latest():
-            record = dataclasses.replace(
-                record, batch=begun.batch, result_is_best=bool(past.record and past.record.result_is_best)
-            )
+        record = dataclasses.replace(record, result_is_best=bool(past.record and past.record.result_is_best))
         destination = (
             hub.connect(folder.path, job.given) if job.given.get("push_to_hub") and args.process_index == 0 else None
         )

@@ -27,9 +27,6 @@ class Past:
     record: Record | None = None
     checkpoint: Checkpoint | None = None
 
-    def latest(self) -> Record | None:
-        return self.checkpoint.record if self.checkpoint else self.record
-
 
 def begun_record(recipe: str, values: dict[str, Any], default_output_dir: str) -> Record:
     """That of the run which these flags continue; the default one if they start afresh."""

@@ -13,7 +13,6 @@ from hf_emonavi.runs.trained import require_base
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.judges import JUDGES
 from hf_emonavi.training.options import LORA_DEFAULTS
-from hf_emonavi.training.schedule import BATCH_KEYS, rows_per_step
 
 OPTION_KEYS = (
     "shard",
@@ -59,7 +58,7 @@ def new_record(job: Job) -> Record:
         stages=list(job.stage.names),
         history=parent.history,
         engine=job.engine.name,
-        batch={key: getattr(job.args, key) for key in BATCH_KEYS} | {"rows_per_step": rows_per_step(job.args)},
+        batch=job.batch,
         split=dataclasses.asdict(job.split),
         validation_size=len(job.schedule.validation_rows),
     )

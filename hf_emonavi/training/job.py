@@ -29,7 +29,7 @@ from hf_emonavi.tasks.task import Task
 from hf_emonavi.training.arguments import build_arguments
 from hf_emonavi.training.judges import JUDGES, Judge, judge_for
 from hf_emonavi.training.options import LORA_DEFAULTS, LoraOptions, Options, default_output_dir, split
-from hf_emonavi.training.schedule import Schedule, plan_schedule, rows_per_step, settle_batch
+from hf_emonavi.training.schedule import Schedule, plan_schedule, settle_batch
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ class Job:
     encoder: Encoder
     split: Split
     corpus: Corpus
+    batch: dict[str, int]  # As the run began.
     schedule: Schedule
     stage: Stage
 
@@ -119,20 +120,35 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
     _check_folder(args.output_dir, base, options, stage)
 
     settle_precision(args, given, base.config, options.dtype)
-    settle_batch(args, given, begun.batch)
+    batch = settle_batch(args, given, begun.batch, corpus.train, packs=task.auto == "CausalLM")
     schedule = plan_schedule(
         args,
         # Training for longer must not replace a result that was chosen as the best with a worse one.
         ({"load_best_model_at_end": True} if begun.result_is_best else {}) | given,
         corpus,
         rule,
-        batch_rows=begun.batch.get("rows_per_step", rows_per_step(args)),
+        batch_rows=batch["rows_per_step"],
         validation_size=begun.validation_size,
         own_held_out=held_out is not None,
         generates=generates,
     )
     return Job(
-        recipe, options, given, args, engine, base, task, judge, train, held_out, encoder, rule, corpus, schedule, stage
+        recipe,
+        options,
+        given,
+        args,
+        engine,
+        base,
+        task,
+        judge,
+        train,
+        held_out,
+        encoder,
+        rule,
+        corpus,
+        batch,
+        schedule,
+        stage,
     )
 
 

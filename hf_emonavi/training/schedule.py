@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from datasets import Dataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import SaveStrategy
 
+from hf_emonavi.data.batches import shared_opening
 from hf_emonavi.data.corpus import Corpus
 from hf_emonavi.data.examples import column
 from hf_emonavi.data.split import Split, in_proportion
@@ -30,6 +32,9 @@ FIRST_EVALUATION = 4  # On rows of the user's, which may be so unlike the others
 GUARDING_BATCHES = 3  # Of validation rows, in a run of so many steps.
 NEVER = sys.maxsize
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+BATCH_PER_ROOT = 1.25  # The tokens of an automatic batch, over the square root of those of an epoch.
+BATCH_UNIT, LARGEST_BATCH = 8, 256  # In rows. A multiple of 8 divides among 1, 2, 4 or 8 processes.
+SORTED_STEPS = 8  # Where rows are padded, so many automatic batches at a time are made of rows of like length.
 
 
 @dataclass(frozen=True)
@@ -48,26 +53,48 @@ def rows_per_step(args: TrainingArguments) -> int:
     return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size)
 
 
-def settle_batch(args: TrainingArguments, given: dict[str, Any], begun: dict[str, int]) -> None:
-    """A run keeps the rows per step that it began with, and so its place in the data, on any number of processes."""
-    rows = begun.get("rows_per_step", rows_per_step(args))
-    if rows_per_step(args) == rows:
-        return
-    if any(given[key] != begun[key] for key in BATCH_KEYS if key in given):
-        flags = " ".join(f"--{key} {begun[key]}" for key in BATCH_KEYS)
-        raise UserError(
-            f"This run takes {rows} rows per step, and this command {rows_per_step(args)}. Continue it with {flags}, "
-            "or choose another --output_dir."
-        )
-    share = max(1, round(rows / args.world_size))
-    args.gradient_accumulation_steps = math.gcd(share, args.gradient_accumulation_steps)
-    args.per_device_train_batch_size = share // args.gradient_accumulation_steps
+def automatic_batch(train: Dataset) -> int:
+    """Rows per step. The batch that costs no quality grows as the square root of the data, counted in tokens."""
+    sample = train.select(range(0, len(train), math.ceil(len(train) / 64)), keep_in_memory=True).to_list()
+    length = max(1, column(train, "length").mean() - shared_opening(sample))  # What all rows share teaches nothing.
+    tokens = BATCH_PER_ROOT * math.sqrt(len(train) * length)
+    return min(max(1, round(tokens / length / BATCH_UNIT)) * BATCH_UNIT, LARGEST_BATCH)
+
+
+def settle_batch(
+    args: TrainingArguments, given: dict[str, Any], begun: dict[str, int], train: Dataset, packs: bool
+) -> dict[str, int]:
+    """Write the batch into `args`, and return it for the run's record. `packs` says that the task pads no rows.
+
+    A run keeps the rows per step that it began with, and so its place in the data, on any number of processes.
+    """
+    typed = [key for key in BATCH_KEYS if key in given]
+    if begun:
+        if rows_per_step(args) != begun["rows_per_step"] and any(given[key] != begun[key] for key in typed):
+            flags = " ".join(f"--{key} {begun[key]}" for key in BATCH_KEYS)
+            raise UserError(
+                f"This run takes {begun['rows_per_step']} rows per step, and this command {rows_per_step(args)}. "
+                f"Continue it with {flags}, or choose another --output_dir."
+            )
+        _share_out(args, begun["rows_per_step"])
+        if rows_per_step(args) != begun["rows_per_step"]:
+            logger.warning(
+                "%d rows per step do not divide among %d processes. Going on with %d, so some rows of this epoch are "
+                "repeated or skipped.",
+                *(begun["rows_per_step"], args.world_size, rows_per_step(args)),
+            )
+        return begun
+    if not typed:
+        _share_out(args, automatic_batch(train))
+    batch = {key: getattr(args, key) for key in BATCH_KEYS} | {"rows_per_step": rows_per_step(args)}
+    return batch | ({} if typed or packs or "train_sampling_strategy" in given else {"sorted_steps": SORTED_STEPS})
+
+
+def _share_out(args: TrainingArguments, rows: int) -> None:
     if rows_per_step(args) != rows:
-        logger.warning(
-            "%d rows per step do not divide among %d processes. Going on with %d, so some rows of this epoch are "
-            "repeated or skipped.",
-            *(rows, args.world_size, rows_per_step(args)),
-        )
+        share = max(1, round(rows / args.world_size))
+        args.gradient_accumulation_steps = math.gcd(share, args.gradient_accumulation_steps)
+        args.per_device_train_batch_size = share // args.gradient_accumulation_steps
 
 
 def plan_schedule(

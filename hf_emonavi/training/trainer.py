@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_emonavi.data.batches import EvenBatches
+from hf_emonavi.data.batches import EvenBatches, LikeLengths
 from hf_emonavi.data.examples import column
 from hf_emonavi.data.tokens import Example
 from hf_emonavi.engines.ranks import on_first
@@ -53,6 +53,8 @@ class RecipeTrainer(WithEmoNavi):
         super().__init__(model, job.args, _numbers_of, numbers, processing_class=job.base.tokenizer)
         self._signature_columns = numbers.column_names
         self.job, self._record, self._start, self._saved_step = job, record, start, start.step if start else 0
+        seed, steps = job.args.seed if job.args.data_seed is None else job.args.data_seed, job.batch.get("sorted_steps")
+        self._order = LikeLengths(lengths, job.batch["rows_per_step"], steps, seed) if steps else None
         self._step_end = _StepEnd(self, request)
         self.add_callback(self._step_end)
         # An engine that casts the weights would spoil the floats that hold 4-bit codes.
@@ -103,9 +105,11 @@ class RecipeTrainer(WithEmoNavi):
             bool(self.validator.stop_reason) or self.state.global_step >= self.state.max_steps
         )
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+    def _run_epoch(self, *, epoch: int, **kwargs: Any) -> Any:
         self._begin_once()
-        return super()._run_epoch(*args, **kwargs)
+        if self._order:
+            self._order.epoch = epoch
+        return super()._run_epoch(epoch=epoch, **kwargs)
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         began = time.monotonic()
@@ -135,6 +139,9 @@ class RecipeTrainer(WithEmoNavi):
         return self._step_end.signal == OUT_OF_TIME and not self.validator.stop_reason
 
     # A step.
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self._order or super()._get_train_sampler(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
