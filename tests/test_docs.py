@@ -5,6 +5,7 @@ Blocks marked `bash` hold `emonavi` commands, and are run. Those marked `sh` nee
 
 import csv
 import dataclasses
+import importlib
 import io
 import json
 import re
@@ -16,7 +17,9 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from hf_emonavi import cli
+from hf_emonavi.cli.train import LEARNT_NOTHING
 from hf_emonavi.runs import report
+from hf_emonavi.tasks import registry
 from hf_emonavi.training import options, schedule
 from tests import tiny
 from tests.support import tiny as parts
@@ -72,6 +75,8 @@ def follow(models, monkeypatch, capsys):
         "summaries": example("docs/guides/seq2seq.md", "prompt"),
     }.items():
         parts.write_rows(Path(f"{name}.jsonl"), rows)
+    (row,) = example("docs/guides/entities.md", "none", 1)
+    parts.write_rows(Path("sentences.jsonl"), [row | {"tokens": [word, *row["tokens"][1:]]} for word in parts.WORDS])
     header, *rows = csv.reader(blocks("docs/guides/classifiers.md", "csv")[0][1].splitlines())
     with open("intents.csv", "w", newline="") as file:
         csv.writer(file).writerows([header, *([f"{w} {text}", label] for w in "abcde" for text, label in rows)])
@@ -80,7 +85,7 @@ def follow(models, monkeypatch, capsys):
         for language, text in found:
             for name, stand_in in models.items():
                 text = text.replace(name, str(stand_in))
-            if language == "yaml":
+            if re.match(r"# \w+\.(yaml|py)\n", text):
                 Path(text.partition("\n")[0].removeprefix("# ")).write_text(text)
             elif language == "python":
                 exec(text, {})
@@ -88,7 +93,8 @@ def follow(models, monkeypatch, capsys):
                 program, command, *words = shlex.split(line, comments=True)
                 monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
                 short = ["--max_new_tokens", "4"] * (command in ("chat", "generate"))
-                assert (program, cli.main([command, *words, *short])) == ("emonavi", 0), capsys.readouterr().err
+                status = cli.main([command, *words, *short])  # An epoch of a few rows need not teach anything.
+                assert (program, status in (0, LEARNT_NOTHING)) == ("emonavi", True), capsys.readouterr().err
 
     return follow
 
@@ -107,6 +113,19 @@ def test_the_readmes_commands_and_the_guides_that_go_on_from_them(follow):
 def test_a_guides_examples(follow, name):
     follow(blocks(f"docs/guides/{name}.md"))
     assert list(Path().rglob("all_results.json"))
+
+
+def test_the_task_that_the_architecture_page_adds(recipes, tmp_path, monkeypatch):
+    ((_, code),) = blocks("docs/reference/architecture.md", "python")
+    Path("probability.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    task = importlib.import_module("probability").Probability
+    monkeypatch.setattr(registry, "_ALL", (task, *registry._ALL))
+    monkeypatch.setitem(registry.TASKS, task.name, task)
+    rows = [row | {"label": 0.9 if row["label"] == "colour" else 0.2} for row in parts.labelled(60)]
+    run = recipes("full", train_file=parts.write_rows(Path("a.jsonl"), rows), max_steps=40, **parts.BOLD)
+    answers = [float(recipes.other("generate", run, "--prompt", text)) for text in ("red blue green", "cat owl dog")]
+    assert answers == pytest.approx([0.9, 0.2], abs=0.1)
 
 
 def test_the_readmes_flag():
@@ -142,7 +161,7 @@ def test_the_reference_has_every_flag(capsys):
     assert {
         entry.name for entry in dataclasses.fields(options.LayeredOptions)
     } | options.CHANGED_DEFAULTS.keys() <= recipes
-    for command in ("data", "eval", "generate", "chat", "merge", "report"):
+    for command in ("data", "eval", "generate", "chat", "merge", "report", "finish"):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
         assert flags_in(capsys.readouterr().out) <= commands | (recipes if command in ("data", "eval") else set())

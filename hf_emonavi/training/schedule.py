@@ -135,8 +135,9 @@ def plan_schedule(
 
     interval = epoch_steps if given.get("eval_strategy") == "epoch" else given.get("eval_steps")
     if validation_size is None:
-        validation_size = len(corpus.held_out) if interval else round(1.5 * split.size(len(corpus.train)))
-        if keeps != "best" and not interval and args.max_steps > 0:
+        asked = interval or given.get("eval_on_start")
+        validation_size = len(corpus.held_out) if asked else round(1.5 * split.size(len(corpus.train)))
+        if keeps != "best" and not asked and args.max_steps > 0:
             validation_size = min(validation_size, GUARDING_BATCHES * batch_rows)
     rows = _sample(corpus, validation_size, split)
     evaluations: Container[int] = ()

@@ -85,6 +85,7 @@ class RecipeTrainer(WithEmoNavi):
         beginning, self._beginning = self._beginning, None
         if beginning:
             beginning()
+            self.model.train()
 
     def _begin(self, state: Validation, work: Path, begin: Callable[[], None]) -> None:
         """The engine has placed the weights by now, so we can find what the model allows and what fits."""

@@ -59,6 +59,6 @@ def test_a_4bit_base_trains_an_adapter_that_loads_on_the_plain_one(recipes, rows
     monkeypatch.setattr(layer, "forward", lambda self, x: calls.append(self) or forward(self, x))
     run = recipes(load_in_4bit=True, max_steps=15, **tiny.BOLD, eval_on_start=True, eval_file=rows)
     before, *_, after = history(run, "eval_loss")
-    assert len(set(calls)) == 14
+    assert len(set(calls)) == 2 * 14  # In training, and in the result as it is loaded again.
     assert after < 0.9 * before
     assert stock.held_out_loss(run, rows) == pytest.approx(after, rel=0.1)

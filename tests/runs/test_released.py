@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hf_emonavi.cli.train import LEARNT_NOTHING
 from hf_emonavi.runs import records
 from tests.support import stock, tiny
 from tests.support.runs import history
@@ -60,7 +61,7 @@ def weights(folder):
 @pytest.mark.parametrize("commit", ["17a87ca", "d53ac90"])
 @pytest.mark.parametrize("command", ["full", "finish"])
 def test_an_unfinished_run_ends_with_its_best_checkpoint(recipes, tmp_path, released, commit, command):
-    """Its held-out rows are unlike the others, so each evaluation after the first was worse."""
+    """Its held-out rows are unlike the others, so each evaluation was worse than the one before."""
     run = tmp_path / commit / "best"
     best = weights(run / "checkpoint-2")
     flags = {"model_name_or_path": "model", "train_file": "rows.jsonl", "eval_file": "unlike.jsonl", "max_steps": 12}
@@ -68,12 +69,13 @@ def test_an_unfinished_run_ends_with_its_best_checkpoint(recipes, tmp_path, rele
     if command == "finish":
         recipes.other("finish", run, status=1)
         assert "did not record its flags" in recipes.messages
-        recipes.other("finish", run, *recipes.command("full", run, **flags)[1:])
+        status = LEARNT_NOTHING * (commit == "d53ac90")  # The earlier release kept no score of the start.
+        recipes.other("finish", run, *recipes.command("full", run, **flags)[1:], status=status)
     else:
         recipes("full", run, **flags)
     results = tiny.read_json(run / "all_results.json")
     assert (results["result_step"], results["steps"], weights(run)) == (2, 12 if command == "full" else 9, best)
-    assert results["eval_loss"] < results["base_loss"]
+    assert results["eval_loss"] == pytest.approx(stock.held_out_loss(run, Path("unlike.jsonl")), abs=1e-5)
 
 
 def test_the_best_weights_in_a_snapshot_of_0_5_0_are_scored_and_training_goes_on_unchanged(recipes, tmp_path, released):

@@ -89,6 +89,8 @@ def test_with_nothing_set_a_task_finds_its_rate_stops_and_resumes_exactly(recipe
     flags, rows = files(tmp_path, task), CASES[task][1](16, seed=1)
     key = [*rows[0]][-1]
     wrong = [row | {key: other[key]} for row, other in zip(rows, [*rows[1:], rows[0]], strict=True)]
+    if task == "token_classification":
+        wrong = [row | {key: row[key][::-1]} for row in rows]
     if task == "preference":
         wrong[::2] = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[::2]]
     tiny.write_rows(flags["eval_file"], tiny.noise(16) if task == "seq2seq" else wrong)

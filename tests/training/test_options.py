@@ -113,3 +113,11 @@ def test_bf16_is_chosen_where_it_is_native_and_nothing_else_was(monkeypatch, nat
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     with pytest.raises(SystemExit, match=str(expected)):
         arguments.build_arguments("lora", values)
+
+
+def test_another_tools_config_gets_one_message_with_all_its_unknown_keys(recipes, no_weights, tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "base_model: a\nlora_r: 8\nsequence_len: 9\ndatasets:\n  - path: b\nlora_rank: 8\n"
+    )
+    message = recipes.error(config=tmp_path / "a.yaml")
+    assert all(word in message for word in ("base_model", "sequence_len", "datasets", "lora_rank", "switching.md"))

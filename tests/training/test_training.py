@@ -133,3 +133,11 @@ def test_the_card_leaks_nothing_and_keeps_names_as_text(recipes, tmp_path, llama
     texts = [children[0].content for children in inlines if [child.type for child in children] == ["text"]]
     assert f"tiny-llama, tuned on {name}" in texts
     assert f"{name}.jsonl" in texts
+
+
+def test_tensorboard_gets_the_held_out_scores_and_the_optimizers_curves(recipes):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = recipes(max_steps=2, logging_steps=1, report_to="tensorboard")
+    logged = events.EventAccumulator(str(next(run.rglob("events.out.*")).parent)).Reload()
+    assert {"train/loss", "train/emo/sigma", "eval/exact_match"} <= set(logged.Tags()["scalars"])
+    assert [one.value for one in logged.Scalars("eval/loss")] == pytest.approx(history(run, "eval_loss"))
