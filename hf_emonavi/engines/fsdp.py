@@ -40,12 +40,11 @@ class Fsdp(Engine):
     @contextlib.contextmanager
     def training(self, trainer: Any, emonavi: bool) -> Iterator[None]:
         """Accelerate makes one unit of the input and output embeddings, which fails where more modules share their
-        weight, as in T5. If it finds none, the root's unit takes them all."""
+        weight, as in T5, or a unit holds them already, as in BERT. If it finds none, the other units take them."""
         stock = trainer.accelerator.prepare
 
         def prepare(*args: Any, **kwargs: Any) -> Any:
-            names = collections.Counter(param for _, param in trainer.model.named_parameters(remove_duplicate=False))
-            hidden = ("get_input_embeddings", "get_output_embeddings") if max(names.values()) > 2 else ()
+            hidden = () if _embeddings_stand_alone(trainer.model) else ("get_input_embeddings", "get_output_embeddings")
             with substituted(vars(trainer.model), dict.fromkeys(hidden, lambda: None)):
                 return stock(*args, **kwargs)
 
@@ -89,6 +88,13 @@ class Fsdp(Engine):
             rows = math.ceil(sum(map(len, shards)) / dist.get_world_size())
             made.append(resharding.window(shards, dist.get_rank() * rows, rows))
         return made
+
+
+def _embeddings_stand_alone(model: Any) -> bool:
+    names = collections.Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    within = (part for unit in model.modules() if type(unit).__name__ in kinds for part in unit.modules())
+    return max(names.values()) <= 2 and not any(isinstance(part, torch.nn.Embedding) for part in within)
 
 
 def _saved_groups(checkpoint: Path, count: int) -> list[dict[str, Any]]:

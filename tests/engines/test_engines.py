@@ -20,7 +20,7 @@ pytestmark = pytest.mark.processes
 @pytest.mark.parametrize("engine", launch.ENGINES)
 def test_sigterm_to_one_rank_then_the_same_command_leaves_the_best_model(recipes, tmp_path, engine, recipe):
     held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.noise(7, seed=1))  # The ranks get unequal shares.
-    data = tiny.write_rows(tmp_path / "train.jsonl", tiny.noise(16))
+    data = tiny.write_rows(tmp_path / "train.jsonl", tiny.counting(16))
     flags = {"train_file": data, "eval_file": held_out, "eval_steps": 3, "bf16": False}
     flags |= tiny.BOLD | {"learning_rate": 0.03}
     straight = tiny.outcome(on_engine(recipes, engine, recipe, "straight", **flags))
@@ -44,7 +44,9 @@ def test_sigterm_to_one_rank_then_the_same_command_leaves_the_best_model(recipes
 def test_the_result_is_whole_even_if_the_engine_was_told_to_save_shards(recipes, rows, engine, launcher):
     run = on_engine(recipes, engine, "full", "run", launcher=launcher, eval_file=rows, max_steps=3, bf16=False)
     assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, rows), abs=1e-4)
-    assert "cannot be continued under one process or DDP" in recipes.error("full", eval_file=rows, max_steps=4)
+    assert "cannot be continued under one process or DDP" in recipes.error(
+        "full", eval_file=rows, max_steps=4, bf16=False
+    )
 
 
 def test_a_ddp_run_continues_on_one_process_with_the_same_rows_per_step(recipes, tmp_path):

@@ -108,12 +108,12 @@ def on_each_rank(commands):
 
 
 @pytest.mark.processes
-def test_two_processes_take_the_steps_of_one(recipes, tmp_path):
-    cases = {task: without_dropout(files(tmp_path / task, task)) | SGD | {"tokens_per_pass": 32} for task in CASES}
-    commands = [
-        recipes.command("full", f"two-{task}", per_device_train_batch_size=4, **flags) for task, flags in cases.items()
-    ]
-    assert launch.launch("ddp", on_each_rank, commands) == [[0] * len(CASES)] * 2
+@pytest.mark.parametrize("engine", [*launch.ENGINES[:2], launch.ENGINES[-1]])
+def test_two_processes_take_the_steps_of_one(recipes, tmp_path, engine):
+    settings = {"max_steps": 3, "logging_steps": 1, "tokens_per_pass": 32, "bf16": False} | tiny.BOLD
+    cases = {task: without_dropout(files(tmp_path / task, task)) | settings for task in CASES}
+    commands = [recipes.command("full", f"two-{task}", use_cpu=None, **flags) for task, flags in cases.items()]
+    assert launch.launch(engine, on_each_rank, commands) == [[0] * len(CASES)] * launch.WORLD
     for task, flags in cases.items():
         one = recipes("full", f"one-{task}", **flags)
         for key in ("loss", "eval_loss"):
