@@ -10,6 +10,7 @@ from hf_emonavi.data.tokens import tokenizer_digest
 from hf_emonavi.models.base import folder_digest, locate
 from hf_emonavi.runs.records import Identity, Record, record_of
 from hf_emonavi.runs.trained import require_base
+from hf_emonavi.tasks.regression import Regression
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.judges import JUDGES
 from hf_emonavi.training.options import LORA_DEFAULTS
@@ -20,6 +21,8 @@ OPTION_KEYS = (
     "train_weights",
     "last_turn_only",
     "dpo_beta",
+    "src_lang",
+    "tgt_lang",
     "dtype",
     "blocks",
     "load_in_4bit",
@@ -50,6 +53,7 @@ def new_record(job: Job) -> Record:
         settings=_settings(job),
         task=job.task.name,
         labels=list(job.task.labels),
+        units=dataclasses.asdict(job.task.units) if isinstance(job.task, Regression) else {},
         chat=job.train.kind() in ("chat", "preference"),
         system=_system_prompt(job),
         base=model,

@@ -25,11 +25,13 @@ from hf_emonavi.models.base import BaseModel, commit_of, locate
 from hf_emonavi.runs.folder import begun_record
 from hf_emonavi.runs.records import Record, record_of
 from hf_emonavi.tasks.registry import choose
+from hf_emonavi.tasks.reranking import Reranking
 from hf_emonavi.tasks.task import Task
 from hf_emonavi.training.arguments import build_arguments
 from hf_emonavi.training.judges import JUDGES, Judge, judge_for
 from hf_emonavi.training.options import LORA_DEFAULTS, LoraOptions, Options, default_output_dir, split
 from hf_emonavi.training.schedule import Schedule, plan_schedule, rows_per_step, settle_batch
+from hf_emonavi.training.standardising import standardised
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +100,7 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
     with args.main_process_first(desc="reading the data"):
         train, held_out = read_sources(options)
         base = BaseModel(options.model_name_or_path, options.model_revision, stage.weights, options.trust_remote_code)
-        task = _choose_task(train, base, options, stage)
+        task = _choose_task(train, base, options, stage, begun)
         task.check(base.config, base.tokenizer, base.origin)
         blocks.choose(options.blocks, base.block_count())
         chat = stage.chat or (held_out is not None and held_out.kind() == "chat")
@@ -108,6 +110,7 @@ def prepare(recipe: str, values: dict[str, Any], stage: Stage) -> Job:
         if isinstance(options, LoraOptions):
             chats = stage.chat or train.kind() == "chat"
             corpus = dataclasses.replace(corpus, train=stopping.teach_eos(corpus.train, base, task, encoder, chats))
+    task = standardised(task, corpus.train, base, options.adapter or stage.under, begun)
     _name_unseen_classes(corpus, task)
     generates = task.generates and judge not in (None, JUDGES["exact"])
     if generates and engine.sharded:
@@ -175,11 +178,12 @@ def _same_setting(asked: Any, value: Any) -> bool:
     return asked == ["all-linear"] or {name.split(".")[-1] for name in asked} == {name.split(".")[-1] for name in value}
 
 
-def _choose_task(train: Source, base: BaseModel, options: Options, stage: Stage) -> Task:
+def _choose_task(train: Source, base: BaseModel, options: Options, stage: Stage, begun: Record) -> Task:
     kind, adapter = choose(train, base.config, options), options.adapter
     if adapter and (trained := adapters.read_config(Path(adapter)).get("task_type")) not in (None, kind.peft_type):
         raise UserError(f"The adapter {adapter} is for {trained}, and the data {train.name} for {kind.peft_type}.")
     labels = stage.labels or (record_of(Path(adapter)) if adapter else Record()).labels
+    labels = labels or (begun.labels if kind is Reranking else ())
     return kind.for_rows(train, base.config, options, labels)
 
 
