@@ -12,7 +12,7 @@ from hf_emonavi.errors import UserError, require_at_least
 MOST_REPEATS = 100
 CHAT_COLUMNS = ("prompt_column", "response_column")
 COLUMNS = (*CHAT_COLUMNS, "text_column", "label_column", "pair_column")
-READING = ("label_separator", "regression", "dpo_beta", "max_length", "last_turn_only")
+READING = ("label_separator", "regression", "dpo_beta", "max_length", "last_turn_only", "src_lang", "tgt_lang")
 
 
 def option(default: Any, description: str) -> Any:
@@ -55,6 +55,8 @@ class DataOptions:
     )
     chat_template: str | None = option(None, "In place of the model's: a Jinja file, or a model that has a template.")
     last_turn_only: bool = option(False, "Train only the replies to each chat's last user message.")
+    src_lang: str | None = option(None, "The prompts' language, for a tokenizer that marks it: fra_Latn, fr_XX.")
+    tgt_lang: str | None = option(None, "The responses' language, for such a tokenizer.")
 
     def __post_init__(self) -> None:
         if (self.train_file is None) == (self.dataset_name is None):

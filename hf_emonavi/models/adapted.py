@@ -86,7 +86,7 @@ def fold(base: Any, adapted: Any) -> Any:
     _settle_tie(base)
     if before is not None:
         after = _logits(base)
-        spread = (before - before.mean()).square().mean().sqrt().clamp(min=1e-3) if before.numel() > 1 else 1.0
+        spread = before.std(correction=0).clamp(min=1e-3) if before.numel() > 1 else before.abs().max().clamp(min=1)
         # The median, since rounding can send a token to another expert.
         error = float(((after - before).square().mean(-1).sqrt() / spread).median())
         if not error <= TOLERANCE[base.dtype]:

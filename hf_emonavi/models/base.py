@@ -147,8 +147,9 @@ class BaseModel:
         heads = task.heads(model, fresh)
         if fresh and not heads:
             raise UserError(f"{self.name} has no weights for {min(fresh)}, so it is no {type(model).__name__}.")
-        if heads and getattr(model.config.get_text_config(), "pad_token_id", None) != self.pad_token_id():
+        if heads:
             model.config.get_text_config().pad_token_id = self.pad_token_id()  # A decoder finds a row's end by it.
+        task.prepare(model, self.tokenizer)
         for module in model.modules():  # Or else a CPU with AVX-512 bf16 repacks 4-bit layers, for inference only.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False

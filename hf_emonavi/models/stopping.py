@@ -20,6 +20,13 @@ logger = logging.getLogger(__name__)
 TWINS = 0.99  # The cosine above which two tokens' rows are too alike for an adapter to tell them apart.
 BLANK = 0.003  # Of the median row's length: a shorter row is blank, and two that are nearer are copies.
 SAMPLED_EXAMPLES = 200
+# A base's settings that overrule the likeliest token, and so can keep a model from writing what it was taught.
+OVERRULING = (
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "encoder_repetition_penalty"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"),
+    *("min_length", "min_new_tokens", "exponential_decay_length_penalty"),
+    *("num_beams", "length_penalty", "early_stopping"),
+)
 
 
 def eos_ids(config: Any) -> list[int]:
@@ -27,11 +34,16 @@ def eos_ids(config: Any) -> list[int]:
     return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
 
 
-def settle_generation(model: Any, stops: Sequence[int]) -> None:
-    """Add the stops, and drop the settings that have no effect and that Transformers refuses to save."""
+def settle_generation(model: Any, stops: Sequence[int], longest: int = 0) -> None:
+    """Add the stops, and allow answers of `longest` tokens. Drop the settings that overrule training or are idle."""
     if not model.can_generate():
         return
     config: GenerationConfig = model.generation_config
+    for name in OVERRULING:
+        setattr(config, name, None)
+    for name in ("max_length", "max_new_tokens"):
+        if limit := getattr(config, name):
+            setattr(config, name, max(limit, longest + 1))
     if not set(stops) <= set(eos_ids(config)):
         config.eos_token_id = list(dict.fromkeys([*stops, *eos_ids(config)]))
         config._from_model_config = False

@@ -1,7 +1,7 @@
 """Evaluate any run or model on any rows, beside what it began from."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import Dataset
@@ -41,7 +41,7 @@ def compare(
     before = None
     if base:
         set_seed(0)  # A classifier's base has a new head.
-        scorer = Scorer.of(model := base.load(), task, trained.tokenizer, marker)
+        scorer = Scorer.of(model := base.load(), replace(base, task=task).task, trained.tokenizer, marker)
         stopping.settle_generation(model, task.stop_ids(trained.tokenizer, rows.kind() != "text"))
         examples = _with_reference(examples, scorer)
         before = scorer.evaluate(examples, answers, samples=False)

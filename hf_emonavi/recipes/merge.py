@@ -14,23 +14,27 @@ from typing import Any
 
 import torch
 import yaml
+from accelerate.utils.memory import clear_device_cache
 from huggingface_hub import ModelCard
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from hf_emonavi.errors import UserError
-from hf_emonavi.models import adapted, adapters, stopping, vision, whole_models
+from hf_emonavi.models import adapted, adapters, stopping, system_prompt, vision, whole_models
 from hf_emonavi.models.base import BaseModel, folder_digest, locate, same_model
-from hf_emonavi.runs import card, hub, ownership
+from hf_emonavi.models.units import Units
+from hf_emonavi.runs import card, check, checkpoints, hub, ownership
 from hf_emonavi.runs.folder import RunFolder
-from hf_emonavi.runs.records import CARD, LABELS, Identity, Record, record_of
+from hf_emonavi.runs.records import CARD, EXAMPLES, LABELS, Identity, Record, record_of
 from hf_emonavi.runs.trained import Trained, open_trained, require_base
 from hf_emonavi.tasks.causal import Causal
 from hf_emonavi.tasks.registry import TASKS, task_of_model
+from hf_emonavi.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
-COMPANIONS = (*ownership.TOKENIZER, "generation_config.json", LABELS, *vision.PROCESSOR_FILES)
+COMPANIONS = (*ownership.TOKENIZER, "generation_config.json", LABELS, EXAMPLES, *vision.PROCESSOR_FILES)
+CHECKED_TOKENS = 1024  # A fold is checked on a CPU.
 
 
 def merge(args: argparse.Namespace) -> None:
@@ -44,10 +48,12 @@ def merge(args: argparse.Namespace) -> None:
         _copy_companions(
             [run for run, weight in zip(args.runs, args.weights, strict=True) if weight] or args.runs, folder.staging
         )
+        _merged_units(args).write(folder.staging)
         if adapters.is_adapter(args.runs[0]):
-            base, remark = _merge_adapters(args, records, folder.staging)
+            base, remark, mismatch = _merge_adapters(args, records, folder.staging)
         else:
-            base, remark = None, _merge_models(args, folder.staging)
+            base, remark, mismatch = None, _merge_models(args, folder.staging), None
+        system_prompt.save_default(folder.staging, record.system, args.trust_remote_code)
         terms = (f"{weight:.4g} × {card.last_part(run)}" for run, weight in zip(args.runs, args.weights, strict=True))
         summary = f"The weighted sum of {', '.join(terms)}{remark}."
         if args.weights == [1]:
@@ -56,10 +62,12 @@ def merge(args: argparse.Namespace) -> None:
         record = dataclasses.replace(record, history=[*record.history, line])
         if base and args.fold:
             record = dataclasses.replace(record, base_name=base)
-        text = _card(args, record, summary, base, adapters.is_adapter(folder.staging))
+        text = _card(args, record, summary, base, folder.staging)
         (folder.staging / "README.md").write_text(text, encoding="utf-8")
         folder.begin(record, overwrite=True)
         folder.publish(record, {"merged": len(args.runs)})
+        if mismatch:
+            raise UserError(f"The fold in {args.output_dir} is not the adapter's model: {mismatch}. All is kept.")
         logger.info("%s Saved in %s.", summary, args.output_dir)
         if destination:
             hub.upload(folder.path, destination)
@@ -69,7 +77,7 @@ def merge(args: argparse.Namespace) -> None:
         folder.unlock()
 
 
-def _card(args: argparse.Namespace, record: Record, summary: str, base: str | None, adapter: bool) -> str:
+def _card(args: argparse.Namespace, record: Record, summary: str, base: str | None, result: Path) -> str:
     """It keeps the licence of the first run; and of a run that is only folded, also the title and the results."""
     first = args.runs[0] / CARD
     try:
@@ -97,8 +105,8 @@ def _card(args: argparse.Namespace, record: Record, summary: str, base: str | No
         card.as_text(summary + (f" The base model is {card.shown_name(base)}." if base else "")),
         sections,
         record,
-        task,
-        adapter=adapter,
+        task.saved_in(result),
+        adapter=adapters.is_adapter(result),
         tags=["emonavi", "merge"],
         base_model=base if card.is_hub_name(base) else None,
         **{key: earlier.data.get(key) for key in ("license", "license_name", "license_link")},
@@ -131,7 +139,8 @@ def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
 
 
 def _copy_companions(runs: Sequence[Path], destination: Path) -> None:
-    templates = {path: path.read_bytes() for run in runs if (path := run / "chat_template.jinja").is_file()}
+    paths = [path for run in runs for path in run.glob("chat_template.jinja")]
+    templates = {path: system_prompt.without_default(path.read_text(encoding="utf-8")) for path in paths}
     if len(set(templates.values())) > 1:
         one, other = list({text: path.parent for path, text in templates.items()}.values())[:2]
         raise UserError(f"{one} and {other} were trained with different chat templates, and a model has one.")
@@ -140,6 +149,16 @@ def _copy_companions(runs: Sequence[Path], destination: Path) -> None:
     )
     for path in ownership.matching(source, COMPANIONS):
         shutil.copyfile(path, destination / path.name)
+    if template := templates.get(source / "chat_template.jinja"):
+        (destination / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _merged_units(args: argparse.Namespace) -> Units:
+    """Of regressions. A checkpoint's head is still standardised, so it can only be added to others like it."""
+    units = [Units.of(run) for run in args.runs]
+    if len({one.scale for one in units}) > 1:
+        raise UserError("These regressions answer in different units. Merge finished runs, not their checkpoints.")
+    return Units(sum(weight * one.offset for weight, one in zip(args.weights, units, strict=True)), units[0].scale)
 
 
 def _agreed(runs: Sequence[Path], records: Sequence[Record], key: str) -> Any:
@@ -166,8 +185,8 @@ def _merge_models(args: argparse.Namespace, destination: Path) -> str:
     return ""
 
 
-def _merge_adapters(args: argparse.Namespace, records: list[Record], staging: Path) -> tuple[str, str]:
-    """Returns the base model's name, and what else the summary has to say."""
+def _merge_adapters(args: argparse.Namespace, records: list[Record], staging: Path) -> tuple[str, str, str | None]:
+    """Returns the base model's name, what else the summary has to say, and how a fold differs from its adapter."""
     configs = [adapters.read_config(run) for run in args.runs]
     for run, config, own in zip(args.runs, configs, records, strict=True):
         if not (own.base and records[0].base) and not _same_base(configs[0], config):
@@ -183,8 +202,7 @@ def _merge_adapters(args: argparse.Namespace, records: list[Record], staging: Pa
     if args.fold or args.model_name_or_path:
         require_base(described, opened().base)
     if args.fold and args.weights == [1] and not args.rank:  # PEFT folds any kind of LoRA, also those we cannot add.
-        _fold(opened(), args.runs[0], args.dtype, staging)
-        return name, ", folded into its base"
+        return name, ", folded into its base", fold(opened(), args.runs[0], args.dtype, staging)
 
     parts = [adapters.read(run, lambda: opened().base.skeleton(opened().task)) for run in args.runs]
     layers, remark = adapters.add(parts, args.weights), ""
@@ -194,9 +212,8 @@ def _merge_adapters(args: argparse.Namespace, records: list[Record], staging: Pa
     config = parts[0].config | {"base_model_name_or_path": name}
     adapters.write(adapters.Adapter(config, layers, _whole_tensors(args, parts)), staging)
     if args.fold:
-        _fold(opened(), staging, args.dtype, staging)
-        remark += ", folded into its base"
-    return name, remark
+        return name, f"{remark}, folded into its base", fold(opened(), staging, args.dtype, staging)
+    return name, remark, None
 
 
 def _whole_tensors(args: argparse.Namespace, parts: list[adapters.Adapter]) -> dict[str, torch.Tensor]:
@@ -219,22 +236,39 @@ def _whole_tensors(args: argparse.Namespace, parts: list[adapters.Adapter]) -> d
     return whole
 
 
-def _fold(trained: Trained, adapter: Path, dtype: str | None, staging: Path) -> None:
-    base = trained.base
-    model = trained.load_base("cpu", getattr(torch, dtype or "float32"), whole=True)
+def fold(trained: Trained, adapter: Path, dtype: str | None, staging: Path) -> str | None:
+    """Write the whole model beside the adapter's companions, load it again, and return how it differs, if it does."""
+    if dtype not in (None, "float32") and trained.needs_fp32:
+        raise UserError(f"In {dtype}, a regression's answers would be rounded to a few digits. Leave out --dtype.")
+    precision, trust = getattr(torch, dtype or "float32"), trained.base.trust_remote_code
+    task = Causal() if trained.task.needs_reference else trained.task.saved_in(staging)
+    expected = _write_fold(trained, task, adapter, precision, staging)
+    clear_device_cache(garbage_collection=True)  # So that two models are never held at once.
+    model, _ = BaseModel(str(staging), trust_remote_code=trust).load(task, dtype=precision)
+    return expected.mismatch(staging, model, task, "no", trust)
+
+
+def _write_fold(trained: Trained, task: Task, adapter: Path, dtype: torch.dtype, staging: Path) -> check.Expected:
+    base, tokenizer = trained.base, trained.tokenizer
+    model = trained.load_base("cpu", dtype, whole=True)
     if getattr(model, "hf_quantizer", None):  # The adapter was trained on the rounded weights, so it is added to those.
-        model = adapted.dequantized(model, getattr(torch, dtype or "float32"), base.name)
-    model = adapted.fold(model, adapted.load_adapter(model, adapter))
+        model = adapted.dequantized(model, dtype, base.name)
+    loaded = adapted.load_adapter(model, adapter)
+    examples = check.kept_examples(staging, task, tokenizer, CHECKED_TOKENS)
+    losses = check.row_losses(loaded, task, tokenizer, examples)
+    model = adapted.fold(model, loaded)
     for name in (adapters.CONFIG, adapters.WEIGHTS):
         (staging / name).unlink(missing_ok=True)
     if (staging / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(staging)
-    stopping.settle_generation(model, trained.task.stop_ids(trained.tokenizer, bool(trained.record.chat)))
-    model.save_pretrained(staging)
-    if not (staging / "tokenizer_config.json").is_file():
-        trained.tokenizer.save_pretrained(staging)
+    stopping.settle_generation(model, trained.task.stop_ids(tokenizer, bool(trained.record.chat)))
+    with checkpoints.writing(staging):
+        model.save_pretrained(staging)
+        if not (staging / "tokenizer_config.json").is_file():
+            tokenizer.save_pretrained(staging)
     if vision.sees_images(base.config):
         vision.copy_processor(base.name, base.revision, staging)
+    return check.Expected(tokenizer, examples, losses, dtype == torch.float32)
 
 
 def _same_base(one: dict[str, Any], other: dict[str, Any]) -> bool:

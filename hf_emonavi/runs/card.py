@@ -66,19 +66,24 @@ def render(
         metadata=data.to_yaml(),
         title=as_text(title),
         summary=summary,
-        code=f"{_loading(task, adapter)}\n{task.usage(record.chat is not False)}",
+        code=f"{_loading(task, adapter, bool(record.task))}\n{task.usage(record.chat is not False)}",
         sections="\n\n".join(part.strip() for part in parts if part),
     )
 
 
-def _loading(task: Task, adapter: bool) -> str:
-    kind, settings = f"Auto{'Peft' * adapter}ModelFor{task.auto}", ""
-    lines = [f"from peft import {kind}", "from transformers import AutoTokenizer"]
-    lines = [*(lines if adapter else [f"from transformers import {kind}, AutoTokenizer"]), "", HERE]
-    if adapter and task.labels:
-        lines[:2] = ["import json", "", lines[0], f"{lines[1]}, utils"]
-        lines.append('labels = json.load(open(utils.cached_file(name, "labels.json")))')
-        settings = ", id2label=dict(enumerate(labels)), ignore_mismatched_sizes=True"
-    return "\n".join(
-        [*lines, f"model = {kind}.from_pretrained(name{settings})", "tokenizer = AutoTokenizer.from_pretrained(name)"]
-    )
+def _loading(task: Task, adapter: bool, ours: bool) -> str:
+    """PEFT takes all settings from an adapter's base, so the example must give it those that training changed."""
+    kind, settings, before, after = f"Auto{'Peft' * adapter}ModelFor{task.auto}", task.loading_settings(), [], []
+    imports = [f"from peft import {kind}", "from transformers import AutoTokenizer"]
+    if not adapter:
+        imports = [f"from transformers import {kind}, AutoTokenizer"]
+    elif task.labels:
+        imports = ["import json", "", imports[0], f"{imports[1]}, utils"]
+        before = ['labels = json.load(open(utils.cached_file(name, "labels.json")))']
+        settings += ", id2label=dict(enumerate(labels)), ignore_mismatched_sizes=True"
+        after = ["model.config.get_text_config().pad_token_id = tokenizer.pad_token_id"]
+    elif ours:
+        imports[1] += ", GenerationConfig"
+        after = ["model.get_base_model().generation_config = GenerationConfig.from_pretrained(name)"]
+    loads = [f"model = {kind}.from_pretrained(name{settings})", "tokenizer = AutoTokenizer.from_pretrained(name)"]
+    return "\n".join([*imports, "", HERE, *before, *loads, *after])

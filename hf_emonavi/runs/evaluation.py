@@ -45,10 +45,15 @@ class Evaluation:
         return {"loss": self.loss, "loss_interval": interval, **self.metrics.scores}
 
     def cells(self) -> Iterator[tuple[str, str]]:
-        yield "loss", f"{self.loss:.4f}" + ("" if self.margin is None else f" ± {self.margin:.4f}")
+        yield "loss", figure(self.loss) + ("" if self.margin is None else f" ± {figure(self.margin)}")
         for name, value in self.metrics.scores.items():
             of = f" of {self.metrics.counts[name]}" if name in self.metrics.counts else ""
             yield _title(name), _shown(name, value) + of
+
+
+def figure(value: float, decimals: int = 4, sign: str = "") -> str:
+    """A regression's errors are in the data's units, and may be too small for a few decimals."""
+    return format(value, f"{sign}.2e" if 0 < abs(value) < 10**-decimals else f"{sign}.{decimals}f")
 
 
 def _title(name: str) -> str:
@@ -56,7 +61,7 @@ def _title(name: str) -> str:
 
 
 def _shown(name: str, value: float) -> str:
-    return f"{value:.1%}" if name in SHARES else f"{value:.4g}" if name == "loss" else f"{value:.3f}"
+    return f"{value:.1%}" if name in SHARES else f"{value:.4g}" if name == "loss" else figure(value, 3)
 
 
 def described(name: str, value: float) -> str:
@@ -105,7 +110,8 @@ def _against_start(result: Evaluation, start: Evaluation | None, measure: str | 
         if result.scores.measure and start.scores.measure:
             gain, doubt = result.scores.measure.change_from(start.scores.measure)
             gain = gain if doubt is not None and abs(gain) > doubt else 0.0
-    figures = f"the loss changed by {change:+.4f}" + ("" if margin is None else f" ± {margin:.4f} (95% interval)")
+    figures = f"the loss changed by {figure(change, sign='+')}"
+    figures += "" if margin is None else f" ± {figure(margin)} (95% interval)"
     if measure in start.metrics.scores and (start.metrics.scores[measure] or result.metrics.scores[measure]):
         then, now = (_shown(measure, side.metrics.scores[measure]) for side in (start, result))
         figures += f", and the {_title(measure)} went from {then} to {now}"

@@ -12,12 +12,15 @@ from filelock import FileLock, Timeout
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints, ownership
 from hf_emonavi.runs.checkpoints import Checkpoint
-from hf_emonavi.runs.records import MARKER, RECORD, RESULTS, Identity, Record, own_record, record_of
+from hf_emonavi.runs.records import MARKER, PRIVATE, RECORD, RESULTS, Identity, Record, own_record, record_of
 from hf_emonavi.runs.storage import flush, follow_umask, write_record
 
 logger = logging.getLogger(__name__)
 
 CHOICES = "Choose another --output_dir, or add --overwrite_output_dir to delete that run."
+NOT_UPLOADED = "# These hold rows of your data, or local paths. Git and `hf upload` leave them out.\n" + "".join(
+    f"{name}\n" for name in (*PRIVATE, "*.new.*", "checkpoint-*", "runs/", ".*.partial", ".lock")
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class RunFolder:
     def begin(self, record: Record, overwrite: bool) -> None:
         """Mark the folder as holding an unfinished run."""
         earlier = own_record(self.path) or Record()
+        if (ignored := self.path / ".gitignore").exists() and RECORD.encode() not in ignored.read_bytes():
+            logger.warning("%s is yours. Before you upload this folder by hand, add to it:\n%s", ignored, NOT_UPLOADED)
         if overwrite:
             for checkpoint in checkpoints.find_all(self.path):
                 if checkpoint.is_ours():
@@ -165,6 +170,8 @@ class RunFolder:
         self.staging.mkdir()
 
     def _write(self, record: Record) -> None:
+        if not (ignored := self.path / ".gitignore").exists():
+            ignored.write_text(NOT_UPLOADED, encoding="utf-8")
         write_record(self.path / RECORD, record.stored())
 
     def _require_no_run(self) -> None:

@@ -12,11 +12,9 @@ from huggingface_hub import HfApi
 
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs.card import HERE
-from hf_emonavi.runs.records import CARD, EVALUATION, MOMENTS, REPORT, STATE, record_of
+from hf_emonavi.runs.records import CARD, PRIVATE, record_of
 
 logger = logging.getLogger(__name__)
-
-PRIVATE = (STATE, MOMENTS, REPORT, EVALUATION)  # The first has local paths, and the last two held-out rows.
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from hf_emonavi.data.digests import digest_files
-from hf_emonavi.runs.records import CARD, EVALUATION, LABELS, MOMENTS, RECORD, REPORT, RESULTS, Record
+from hf_emonavi.runs.records import CARD, EVALUATION, LABELS, MOMENTS, RECORD, REPORT, RESULTS, UNITS, Record
 
 WEIGHTS = ("adapter_model.*", "model.safetensors*", "model-[0-9]*.safetensors", "pytorch_model*.bin*")
 # A stranger's file of one of these names would be read as a part of the result.
 MODEL_FILES = (
     *WEIGHTS,
-    *("adapter_config.json", "config.json", "generation_config.json", LABELS, MOMENTS, EVALUATION),
+    *("adapter_config.json", "config.json", "generation_config.json", LABELS, UNITS, MOMENTS, EVALUATION),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "trainer_state.json", RESULTS),
 )
 # What `from_pretrained` reads, as against the rest of a checkpoint.

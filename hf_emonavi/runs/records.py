@@ -12,12 +12,15 @@ RECORD = "emonavi_run.json"
 MARKER = "emonavi_checkpoint.json"
 RESULTS = "all_results.json"
 EVALUATION = "evaluation.json"
+EXAMPLES = "emonavi_examples.json"
 LABELS = "labels.json"
+UNITS = "units.json"  # Beside a regression's weights, if those do not give the data's units by themselves.
 CARD = "README.md"
 REPORT = "report.html"
 STATE = "trainer_state.json"
 VALIDATION, BEST = "validation.json", "best"  # In a checkpoint.
 BEFORE, MOMENTS = ".before.json", "moments.pt"  # Only releases up to 0.5.0 wrote these.
+PRIVATE = (RECORD, STATE, REPORT, EVALUATION, EXAMPLES, BEFORE, MOMENTS)  # With local paths, or rows of the data.
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)  # The flags that make the job, by their names.
     task: str | None = None
     labels: list[str] = field(default_factory=list)
+    units: dict[str, float] = field(default_factory=dict)  # In which a regression trains, as its checkpoints have it.
     chat: bool | None = None
     system: str | None = None  # The system prompt, if all rows had the same.
     base: str | None = None  # The model that this run trained, or that its adapter needs.

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_emonavi.data.digests import digest
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.evaluation import Evaluation, comparison
 from hf_emonavi.runs.records import EVALUATION, RESULTS, STATE
 
 MAX_POINTS = 2000
+SEAL = "<!-- emonavi {} -->\n"  # A page ends with its own digest, which shows whether it has been edited.
 # Each panel's title, and for each of its lines the keys that may hold it, its name, style and opacity.
 PANELS: dict[str, list[tuple[Sequence[str], str, str, float]]] = {
     "Training loss": [
@@ -195,7 +197,11 @@ def write(runs: Sequence[Run], path: Path) -> None:
             rows.append(f'<tr><td><span style="color: {colour}">■</span>&nbsp;{row}')
     title = html.escape(", ".join(run.name for run in runs))
     evaluations = [_evaluation(f": {run.name}" * (len(runs) > 1), run.stages[-1][1]) for run in runs]
-    path.write_text(
-        PAGE.format(title=title, evaluations="\n".join(evaluations), rows="\n".join(rows), plot=_plot(logs, colours)),
-        encoding="utf-8",
-    )
+    plot = _plot(logs, colours)
+    page = PAGE.format(title=title, evaluations="\n".join(evaluations), rows="\n".join(rows), plot=plot)
+    path.write_bytes((page + SEAL.format(digest([page]))).encode())
+
+
+def is_unedited(path: Path) -> bool:
+    page, _, _ = (text := path.read_bytes().decode(errors="replace")).rpartition(SEAL.partition("{")[0])
+    return text == page + SEAL.format(digest([page]))

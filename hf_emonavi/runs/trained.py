@@ -25,10 +25,13 @@ from hf_emonavi.models.base import (
     locate,
     same_model,
 )
+from hf_emonavi.models.system_prompt import without_default
+from hf_emonavi.models.units import takes_offset
 from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.card import is_hub_name
 from hf_emonavi.runs.records import BEST, LABELS, Record, last_stage, record_of
 from hf_emonavi.tasks.registry import TASKS, task_of_model
+from hf_emonavi.tasks.regression import Regression
 from hf_emonavi.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -46,6 +49,15 @@ class Trained:
     task: Task
     four_bits: bool = False  # The adapter was trained on its base in 4 bits.
 
+    def __post_init__(self) -> None:
+        weights = (self.adapter,) if self.adapter else (self.base.name, self.base.revision)
+        object.__setattr__(self, "task", self.task.saved_in(*weights))
+
+    @property
+    def needs_fp32(self) -> bool:
+        """A regression's head may add an offset so large that 16 bits would round away the answer."""
+        return isinstance(self.task, Regression) and takes_offset(self.base.skeleton(self.task))
+
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.base.tokenizer
@@ -57,6 +69,7 @@ class Trained:
         if device is None:
             gpu = torch.accelerator.is_available()
             device, dtype = (torch.accelerator.current_accelerator(), "auto") if gpu else ("cpu", torch.float32)
+        dtype = torch.float32 if self.needs_fp32 else dtype
         whole = vision.sees_images(self.base.config) and bool(self.adapter and adapted.is_for_whole_model(self.adapter))
         model = self.load_base(device, dtype, whole)
         if self.adapter:
@@ -105,13 +118,20 @@ def open_trained(name: str | Path, base_name: str | None = None, trust_remote_co
         if (folder / "tokenizer_config.json").is_file():
             with loading(str(folder)):
                 base.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return Trained(base, folder, record, task, bool(record.settings.get("load_in_4bit")))
+        return _as_trained(Trained(base, folder, record, task, bool(record.settings.get("load_in_4bit"))))
     if folder and not (folder / "config.json").is_file():
         unfinished = " Its run has no checkpoint yet." if record.task else ""
         raise UserError(f"{name} is not a folder with a model or an adapter.{unfinished}")
     base = BaseModel(str(folder or name), trust_remote_code=trust_remote_code)
     task = TASKS[record.task](tuple(record.labels)) if record.task else task_of_model(base.config)
-    return Trained(base, None, record, task)
+    return _as_trained(Trained(base, None, record, task))
+
+
+def _as_trained(trained: Trained) -> Trained:
+    """The commands send a run's system prompt themselves, unless they are told to send none."""
+    if trained.record.system:
+        trained.tokenizer.chat_template = without_default(trained.tokenizer.chat_template)
+    return trained
 
 
 def _folder(name: str) -> Path | None:

@@ -32,6 +32,10 @@ class Labelling(Task):
         found = labels or train.labels(as_they_are=options.regression is False)
         return cls(tuple(labels or keep_numbering(found, labels_of(config))))
 
+    @classmethod
+    def has_trained_head(cls, config: Any) -> bool:
+        return any(name.endswith(f"For{cls.auto}") for name in config.architectures or ())
+
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
         """An exact spelling wins, for a head that tells `Spam` from `spam`."""
@@ -48,6 +52,8 @@ class Labelling(Task):
             tokenizer.pad_token = tokenizer.eos_token
         if tokenizer.pad_token is None:
             raise UserError(f"The tokenizer of {name} has no EOS token.")
+        # As in training. Padding on the left would move a row's positions.
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
 
     def model_settings(self) -> dict[str, Any]:
         numbers = {label: number for number, label in enumerate(self.labels)}

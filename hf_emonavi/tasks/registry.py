@@ -11,6 +11,7 @@ from hf_emonavi.tasks.heads import labels_of
 from hf_emonavi.tasks.multilabel import MultiLabel
 from hf_emonavi.tasks.preference import Preference
 from hf_emonavi.tasks.regression import Regression
+from hf_emonavi.tasks.reranking import Reranking
 from hf_emonavi.tasks.seq2seq import Seq2Seq
 from hf_emonavi.tasks.task import Task
 from hf_emonavi.tasks.token_classification import TokenClassification
@@ -20,6 +21,7 @@ _ALL: tuple[type[Task], ...] = (
     TokenClassification,
     Preference,
     MultiLabel,
+    Reranking,
     Regression,
     PairClassification,
     Classification,
@@ -27,12 +29,13 @@ _ALL: tuple[type[Task], ...] = (
     Causal,
 )
 TASKS = {task.name: task for task in _ALL}
+_FLAGS = {"regression": Regression, "dpo_beta": Preference, "src_lang": Seq2Seq, "tgt_lang": Seq2Seq}
 
 
 def choose(train: Source, config: Any, options: DataOptions, strict: bool = True) -> type[Task]:
     """`strict` refuses a flag that is for another task."""
     task = next(task for task in _ALL if task.suits(train, config, options))
-    for flag, owner in (("regression", Regression), ("dpo_beta", Preference)):
+    for flag, owner in _FLAGS.items():
         if strict and getattr(options, flag) and task is not owner:
             raise UserError(f"--{flag} does not apply to {train.name}, whose rows are for {task.title}.")
     return task

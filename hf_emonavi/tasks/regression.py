@@ -1,9 +1,10 @@
 """Texts, or pairs of texts, with a number each."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,22 +18,21 @@ from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
 from hf_emonavi.data.tokens import Example
 from hf_emonavi.errors import UserError
+from hf_emonavi.models.units import Units, head_tensors
 from hf_emonavi.tasks.heads import LOGITS, Classifier
 from hf_emonavi.tasks.task import Answer, Task
 from hf_emonavi.training.scores import Metrics
 
-logger = logging.getLogger(__name__)
 
-SPREADS = (0.02, 30.0)  # The standard deviations that a new head reaches in a usual run.
-LEAST_SPREAD = 0.01  # Below it, a new head's own noise makes the result worse than the labels' mean.
-
-
+@dataclass(frozen=True)
 class Regression(Classifier):
     name = "regression"
     title = "regression"
     kinds = ("labelled",)
     smooths_labels = False
     problem_type = "regression"
+
+    units: Units = field(default=Units(), repr=False)  # Of the model's output. No example depends on them.
 
     @classmethod
     def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
@@ -52,34 +52,31 @@ class Regression(Classifier):
             pass
         raise UserError(f"the label {listed([row['label']])} is not a number with a decimal point.")
 
-    def start_head(self, model: Any, fresh: set[str], train: Dataset) -> None:
-        """The outputs are in the data's own units, so that stock tools need no conversion. They start at its mean."""
-        values = torch.tensor(train["target"][:])
-        if fresh and 0 < values.std(correction=0) < LEAST_SPREAD:
-            factor = 10 ** -round(math.log10(values.std()))
-            raise UserError(
-                f"The labels vary by only {values.std():.3g}, so a new head would end worse than their mean. "
-                f"Multiply them by {factor:,}, and divide the model's answers by the same."
-            )
-        if len(values) > 1 and not SPREADS[0] <= values.std() <= SPREADS[1]:
-            logger.warning(
-                "The labels vary by %.3g, which a head learns slowly. Scale them to vary by about 1.", values.std()
-            )
-        for name, param in model.named_parameters():
-            if name in fresh and param.shape == (1,):
-                param.data.fill_(values.mean())
+    def heads(self, model: Any, fresh: set[str]) -> list[str]:
+        """With the last norm, if the result is to have the labels' offset in its bias."""
+        norm = head_tensors(model).get("norm") if self.units.offset else None
+        return super().heads(model, fresh) + ([norm.removesuffix(".bias")] if norm else [])
+
+    def saved_in(self, name: str | Path, revision: str | None = None) -> Task:
+        return replace(self, units=Units.of(name, revision))
 
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        return (logits - labels).square()[:, 0]
+        """Training sees it standardised, and the scores are in the data's units."""
+        squares = (logits - (labels - self.units.offset) / self.units.scale).square()[:, 0]
+        return squares if torch.is_grad_enabled() else squares * self.units.scale**2
 
     def read(self, logits: Tensor) -> Answer:
-        return Answer(f"{float(logits[0]):.4g}")
+        return Answer(_written(self._labels(logits).item()))
+
+    def _labels(self, logits: Tensor) -> Tensor:
+        return self.units.offset + self.units.scale * logits.double()
 
     def wanted(self, example: Example) -> str:
-        return self.read(torch.tensor(example["target"])).text
+        return _written(example["target"][0])
 
     def metrics(self, examples: Dataset, predictions: Sequence[Any]) -> Metrics:
-        wanted, given = torch.tensor(examples["target"][:]), torch.stack(list(predictions))
+        wanted = torch.tensor(examples["target"][:], dtype=torch.float64)
+        given = self._labels(torch.stack(list(predictions)))
         scores = {"mean_absolute_error": float((given - wanted).abs().mean())}
         if len(wanted) > 2:
             scores["correlation"] = float(torch.corrcoef(torch.cat([given, wanted], 1).T)[0, 1].nan_to_num())
@@ -89,5 +86,15 @@ class Regression(Classifier):
         wanted = torch.tensor(examples["target"][:], dtype=torch.float64)[:, 0]
         return "always giving the mean", float(wanted.var(correction=0))
 
+    def loading_settings(self) -> str:
+        """In 16 bits, no number lies between 2016 and 2024."""
+        return "" if self.units.offset else ', dtype="float32"'
+
     def usage(self, chat: bool) -> str:
-        return f"{LOGITS}\nprint(float(logits[0]))"
+        scale = f"{self.units.scale!r} * " if self.units.scale != 1 else ""
+        offset = f"{self.units.offset!r} + " if self.units.offset else ""
+        return f"{LOGITS}\nprint({offset}{scale}float(logits[0]))"
+
+
+def _written(value: float) -> str:
+    return f"{value:.6g}"

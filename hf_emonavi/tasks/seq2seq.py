@@ -1,12 +1,14 @@
 """Prompts and responses, learned by an encoder-decoder such as T5 or BART."""
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.options import DataOptions
 from hf_emonavi.data.rows import Row
 from hf_emonavi.data.sources import Source
@@ -32,6 +34,31 @@ class Seq2Seq(Task):
     @classmethod
     def suits(cls, train: Source, config: Any, options: DataOptions) -> bool:
         return super().suits(train, config, options) and bool(config.is_encoder_decoder)
+
+    def encoder(
+        self, config: Any, tokenizer: PreTrainedTokenizerBase, options: DataOptions, source: Source, chat: bool
+    ) -> Encoder:
+        """Gives the tokenizer the languages that are saved with the result."""
+        for flag in ("src_lang", "tgt_lang"):
+            if _marks_languages(tokenizer):
+                _set_language(tokenizer, flag, getattr(options, flag))
+            elif getattr(options, flag):
+                raise UserError(f"This model's tokenizer marks no languages, so it takes no --{flag}.")
+        return super().encoder(config, tokenizer, options, source, chat)
+
+    def cache_key(self, encoder: Encoder) -> Any:
+        return encoder.tokenizer(text_target="")["input_ids"]  # These have the target's language.
+
+    def prepare(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+        """An answer begins as the labels do: with the target's language, or as the model likes."""
+        config, frame = model.generation_config, tokenizer(text_target="")["input_ids"]
+        if _marks_languages(tokenizer) and tokenizer.tgt_lang:
+            language = tokenizer.convert_tokens_to_ids(tokenizer.tgt_lang)
+            # The first mBART has it after the text, and moves it to the front for its decoder.
+            setattr(config, "forced_bos_token_id" if frame[0] == language else "decoder_start_token_id", language)
+            config._from_model_config = False
+        if config.forced_bos_token_id not in frame[:1]:
+            config.forced_bos_token_id = None
 
     def encode(self, row: Row, encoder: Encoder) -> list[Example]:
         *context, reply = row["messages"]
@@ -83,6 +110,23 @@ class Seq2Seq(Task):
             'output = model.generate(input_ids=inputs["input_ids"], max_new_tokens=64)\n'
             "print(tokenizer.decode(output[0], skip_special_tokens=True))"
         )
+
+
+def _marks_languages(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return hasattr(type(tokenizer), "src_lang")
+
+
+def _set_language(tokenizer: PreTrainedTokenizerBase, flag: str, given: str | None) -> None:
+    """Left alone, such a tokenizer marks both sides as English. One that was saved with a target knows both."""
+    code = given or (tokenizer.init_kwargs.get("tgt_lang") and tokenizer.init_kwargs.get(flag))
+    codes = [token for token in tokenizer.get_added_vocab() if not token.startswith("<")]
+    if not code:
+        raise UserError(f"This model marks languages. Give --src_lang and --tgt_lang, from {listed(codes)}.")
+    if code not in codes:
+        near = get_close_matches(code, codes, cutoff=0.3) or codes
+        raise UserError(f"--{flag} {code} is no language of this model, which has for example {listed(near)}.")
+    setattr(tokenizer, flag, code)
+    tokenizer.init_kwargs[flag] = code
 
 
 def _joined(messages: Sequence[Any]) -> str:

@@ -105,7 +105,10 @@ class Task:
     def examples(self, source: Source, encoder: Encoder) -> Dataset:
         code = digest_files(Path(inspect.getfile(kind)) for kind in type(self).__mro__[:-1])
         encode = functools.partial(self.encode, encoder=encoder)
-        return encode_source(source, encoder, encode, self.columns, [repr(self), code])
+        return encode_source(source, encoder, encode, self.columns, [repr(self), code, self.cache_key(encoder)])
+
+    def cache_key(self, encoder: Encoder) -> Any:
+        """Whatever else the examples depend on."""
 
     def shown(self, example: Example) -> list[tuple[list[int], list[int], dict[str, str]]]:
         """For `emonavi data`: tokens, a label or IGNORED for each, and any notes on them."""
@@ -133,8 +136,12 @@ class Task:
         """The modules that train whole in any recipe. `fresh` names the tensors that loading drew at random."""
         return []
 
-    def start_head(self, model: Any, fresh: set[str], train: Dataset) -> None:
-        """Give a head that was drawn at random a better start."""
+    def prepare(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Tell a model that was just loaded what it must know of its tokenizer."""
+
+    def saved_in(self, name: str | Path, revision: str | None = None) -> "Task":
+        """The task as it must be to read the outputs of these weights."""
+        return self
 
     def stop_ids(self, tokenizer: PreTrainedTokenizerBase, chat: bool) -> list[int]:
         """The tokens that end an answer in training."""
@@ -191,6 +198,10 @@ class Task:
         self, model: Any, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt], decoding: Decoding
     ) -> list[Answer]:
         raise NotImplementedError
+
+    def loading_settings(self) -> str:
+        """What the card must add to the arguments of `from_pretrained`."""
+        return ""
 
     def usage(self, chat: bool) -> str:
         """Python that tries `model` and `tokenizer`, for the card."""

@@ -3,23 +3,23 @@
 import dataclasses
 import json
 import logging
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TrainerState
+from transformers import TrainerState
 
 from hf_emonavi.data.examples import take
 from hf_emonavi.engines.hardware import weights_dtype
 from hf_emonavi.engines.ranks import on_first
-from hf_emonavi.models import adapters, vision
+from hf_emonavi.models import adapters, system_prompt, units, vision
 from hf_emonavi.models.base import BaseModel
-from hf_emonavi.runs import checkpoints, report
+from hf_emonavi.runs import check, checkpoints, report
 from hf_emonavi.runs.evaluation import Evaluation, Verdict, judge
 from hf_emonavi.runs.records import CARD, EVALUATION, LABELS, REPORT, RESULTS, STATE, Record
 from hf_emonavi.runs.trained import Trained
+from hf_emonavi.tasks.regression import Regression
 from hf_emonavi.training import card
 from hf_emonavi.training.answers import spread
 from hf_emonavi.training.job import Job
@@ -28,8 +28,6 @@ from hf_emonavi.training.validator import Validation, Weights, evaluate_result
 
 logger = logging.getLogger(__name__)
 
-CHECKED_ROWS = 8
-TOLERANCE = {True: 0.005, False: 0.2}  # Of a row's loss, by whether all was computed in fp32.
 TRIAL_STEPS = 10  # A run that is told to take fewer only tries the set-up, and need not learn.
 
 
@@ -60,14 +58,17 @@ class Result:
 
 def write_result(job: Job, outcome: Outcome, record: Record, path: Path) -> Result:
     with checkpoints.writing(path):
-        on_first(lambda: _write_model(job, outcome.folder, path))
+        on_first(lambda: _write_model(job, record, outcome.folder, path))
     held_out, before = outcome.validation.corpus(job).held_out, outcome.validation.before
     after, mismatch = outcome.weights.final, None
     if after is None:
         logger.info("Loading the saved result, to check and score it.")
-        model, precision = _load(job, record, path), job.args.mixed_precision
-        mismatch = _mismatch(job, outcome, model, path)
-        after = evaluate_result(job, Scorer.of(model, job.task, job.base.tokenizer, job.judge, precision), held_out)
+        saved = _saved(job, record, path)
+        precision = "no" if saved.needs_fp32 else job.args.mixed_precision  # Else "after" is computed as "before" was.
+        dtype = weights_dtype(job.options.dtype, saved.adapter is not None, precision)
+        model = saved.load(job.args.device, getattr(torch, dtype))
+        mismatch = _expected(job, outcome).mismatch(path, model, saved.task, precision, job.options.trust_remote_code)
+        after = evaluate_result(job, Scorer.of(model, saved.task, job.base.tokenizer, job.judge, precision), held_out)
     verdict = judge(after, before, job.task.trivial(held_out), job.task.measure)
     trial = not job.schedule.open_ended and job.schedule.max_steps < TRIAL_STEPS
     numbers = {
@@ -91,7 +92,7 @@ def write_result(job: Job, outcome: Outcome, record: Record, path: Path) -> Resu
     return result
 
 
-def _write_model(job: Job, weights: Path, path: Path) -> None:
+def _write_model(job: Job, record: Record, weights: Path, path: Path) -> None:
     checkpoints.move_model(weights, path)
     if job.stage.under:  # A stage's folder holds the sum of all adapters so far.
         new = adapters.read(path, job.skeleton)
@@ -101,46 +102,37 @@ def _write_model(job: Job, weights: Path, path: Path) -> None:
         vision.copy_processor(job.base.name, job.base.revision, path)
     if job.task.labels:
         _write_json(path / LABELS, job.task.labels)
+    if isinstance(job.task, Regression):
+        units.write_into_head(path, job.skeleton(), job.task.units)
+    system_prompt.save_default(path, record.system, job.options.trust_remote_code)
 
 
-def _load(job: Job, record: Record, path: Path) -> Any:
-    """In the precision of training, so that "after" can be compared with "before"."""
+def _saved(job: Job, record: Record, path: Path) -> Trained:
     lora = adapters.is_adapter(path)
     base = job.base if lora else BaseModel(str(path), trust_remote_code=job.options.trust_remote_code)
     base.tokenizer = job.base.tokenizer
-    dtype = getattr(torch, weights_dtype(job.options.dtype, lora, job.args.mixed_precision))
-    return Trained(base, path if lora else None, record, job.task, job.four_bits).load(job.args.device, dtype)
+    return Trained(base, path if lora else None, record, job.task, job.four_bits)
 
 
-def _mismatch(job: Job, outcome: Outcome, model: Any, path: Path) -> str | None:
-    """Score a few validation rows in a plain padded batch, and compare with what the validator found."""
-    tokenizer, rows, known = job.base.tokenizer, job.schedule.validation_rows, outcome.weights.scores
-    places = spread(range(len(rows)), CHECKED_ROWS)
+def _expected(job: Job, outcome: Outcome) -> check.Expected:
+    """What the validator found on a few rows, unless it never scored these weights row by row."""
+    rows, known = job.schedule.validation_rows, outcome.weights.scores
+    places, losses = spread(range(len(rows)), check.CHECKED_ROWS), None
+    if known and len(known.loss.sums) == len(rows):
+        losses = [known.loss.sums[at] / known.loss.counts[at] for at in places]
     examples = take(outcome.validation.corpus(job).held_out, [rows[at] for at in places])
-    saved = AutoTokenizer.from_pretrained(path, trust_remote_code=job.options.trust_remote_code)
-    texts = tokenizer.batch_decode(examples["input_ids"][:])
-    if len({repr((one.chat_template, one(texts, verbose=False)["input_ids"])) for one in (saved, tokenizer)}) > 1:
-        return "its tokenizer or chat template gives other tokens than training had"
-    if known is None or len(known.loss.sums) != len(rows):  # These weights were never scored row by row.
-        return None
-    found = Scorer.of(model, job.task, tokenizer, None, job.args.mixed_precision, pack=False).rows(examples)
-    then, now = [known.loss.sums[at] / known.loss.counts[at] for at in places], [row.loss / row.units for row in found]
-    exact = job.args.mixed_precision == "no" and model.dtype == torch.float32 and not job.args.tf32
-    # The median, since rounding can send a token to another expert.
-    gap = statistics.median(abs(one - other) for one, other in zip(then, now, strict=True))
-    if gap <= TOLERANCE[exact] * (statistics.median(then) + 0.1):
-        return None
-    return (
-        f"{len(now)} held-out rows had a loss of {statistics.fmean(then):.4f}, and now have {statistics.fmean(now):.4f}"
-    )
+    in_fp32 = job.args.mixed_precision == "no" and job.options.dtype in ("auto", "float32") and not job.args.tf32
+    return check.Expected(job.base.tokenizer, examples, losses, in_fp32)
 
 
 def _write_pages(job: Job, outcome: Outcome, result: Result, path: Path) -> None:
     _write_json(path / RESULTS, result.numbers)
     _write_json(path / EVALUATION, {"before": result.before and result.before.stored(), "after": result.after.stored()})
+    check.keep_examples(outcome.validation.corpus(job).held_out, path)
     outcome.state.save_to_json(str(path / STATE))
+    saved = dataclasses.replace(job, task=job.task.saved_in(path))
     text = card.run_card(
-        job, result.numbers, result.before, result.after, result.record, outcome.optimizer_section, outcome.processes
+        saved, result.numbers, result.before, result.after, result.record, outcome.optimizer_section, outcome.processes
     )
     (path / CARD).write_text(text, encoding="utf-8")
     folder = path.parent.absolute()

@@ -11,12 +11,15 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
+from hf_emonavi.data.examples import column
 from hf_emonavi.engines import fit
 from hf_emonavi.engines.hardware import weights_dtype
 from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
 from hf_emonavi.models.base import in_four_bits
 from hf_emonavi.models.fused_lora import streamline_adapters
+from hf_emonavi.tasks.heads import Labelling
+from hf_emonavi.training import standardising
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.options import LoraOptions
 
@@ -33,8 +36,10 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     extra["attn_implementation"] = options.attn_implementation
     model, fresh = base.load(job.task, _is_whole(job, checkpoint), dtype=dtype, **extra)
     heads = job.task.heads(model, fresh)
-    job.task.start_head(model, fresh, job.corpus.train)
-    stopping.settle_generation(model, job.stop_ids())
+    if fresh and isinstance(job.task, Labelling) and job.task.has_trained_head(base.config) and not job.earlier_adapter:
+        counts = base.config.num_labels, len(job.task.labels)
+        logger.warning("The trained head has %d outputs and the data needs %d, so a new one takes its place.", *counts)
+    stopping.settle_generation(model, job.stop_ids(), int(column(job.corpus.train, "length").max()))
     others = vision.other_parts(model)
     if not options.adapter:  # An adapter may bring rows for its own tokens.
         _check_tokens(model, job)
@@ -51,6 +56,8 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     blocks.freeze_others(model, options.blocks, base.block_count(), heads)
     if not any(param.requires_grad for param in model.parameters()):
         raise UserError(f"There is no weight to train in --blocks {options.blocks}.")
+    if job.earlier_adapter or not fresh:
+        standardising.convert_head(model, job.task, base, job.earlier_adapter)
     _ready_for_training(model, job)
     return model
 

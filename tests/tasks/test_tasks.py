@@ -159,7 +159,6 @@ def test_lists_of_labels_in_a_table(recipes, tmp_path):
         ([{"chosen": [ASKED, GOOD], "rejected": [ASKED | {"content": "z"}, BAD]}], {}, "must answer the same prompt"),
         ([{"chosen": "a b", "rejected": "a c"}], {}, "needs a 'prompt'"),
         ([{"prompt": "a", "chosen": "b", "rejected": "b"}], {}, "both replies are the same"),
-        ([{"text": "a " * n, "label": 5 + n / 1e4} for n in range(1, 40)], {}, "Multiply them by 1,000,"),
         ([{"text": "a", "label": "high"}], {"regression": True}, "line 1: the label 'high' is not a number"),
         ([{"prompt": "a", "response": "b"}], {"dpo_beta": 0.3}, "--dpo_beta does not apply"),
         (preferences(8), {"label_smoothing_factor": 0.1}, "--label_smoothing_factor does not apply"),
