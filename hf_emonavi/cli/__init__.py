@@ -21,6 +21,7 @@ COMMANDS = {
     "chat": ("chat", "talk with a run or a model"),
     "generate": ("generate", "answer a prompt, or a file of them"),
     "merge": ("merge", "fold an adapter into a whole model to serve, or combine runs"),
+    "export": ("export", "write a GGUF file and a Modelfile, for llama.cpp and Ollama"),
     "report": ("report", "plot one run, or compare several"),
     "probe": ("probe", "check a short LoRA run for stability, and which way its rate should go"),
     "run": ("run", "run an unchanged training script with optim=emonavi registered"),

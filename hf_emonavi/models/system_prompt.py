@@ -31,4 +31,5 @@ def save_default(folder: Path, system: str | None, trust_remote_code: bool) -> N
         content = f"[{{'type': 'text', 'text': {content}}}]"
     for path in paths:
         template = without_default(path.read_text(encoding="utf-8"))
+        path.unlink()  # It may be a second name for another folder's file.
         path.write_text(f"{START}'role': 'system', 'content': {content}{END}\n{template}", encoding="utf-8")

@@ -45,7 +45,7 @@ def merge(args: argparse.Namespace) -> None:
     try:
         folder.claim(args.overwrite_output_dir)
         destination = hub.connect(folder.path, vars(args)) if args.push_to_hub else None
-        _copy_companions(
+        copy_companions(
             [run for run, weight in zip(args.runs, args.weights, strict=True) if weight] or args.runs, folder.staging
         )
         _merged_units(args).write(folder.staging)
@@ -138,7 +138,7 @@ def _merged_record(runs: Sequence[Path], records: Sequence[Record]) -> Record:
     return dataclasses.replace(record, **{shared: _agreed(runs, records, shared)})
 
 
-def _copy_companions(runs: Sequence[Path], destination: Path) -> None:
+def copy_companions(runs: Sequence[Path], destination: Path) -> None:
     paths = [path for run in runs for path in run.glob("chat_template.jinja")]
     templates = {path: system_prompt.without_default(path.read_text(encoding="utf-8")) for path in paths}
     if len(set(templates.values())) > 1:
