@@ -58,10 +58,6 @@ class ChatFormat:
             )
         raise UserError(f"{telling}. Change the row, or give another template with --chat_template.")
 
-    def closing_token_id(self) -> int:
-        """The token that ends a reply in training, and so the one at which to stop generating."""
-        return self.stop_token_ids()[0]
-
     def stop_token_ids(self) -> list[int]:
         """The token that ends a reply, and that which ends a tool call if it is another."""
         ask, call = Message(role="user", content="a"), Call(id="call00000", name="f", arguments={"a": "b"})

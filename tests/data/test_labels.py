@@ -77,7 +77,7 @@ def test_labels_are_exactly_the_replies_and_their_ends_of_turn(name):
     # The replies also occur in the prompts and the role names, where searching for them would go wrong.
     row = chat("say red", "red", "say assistant", "assistant")
     assert labelled(encoding, row) == [form.format("red"), form.format("assistant")]
-    assert form.endswith(encoding.tokenizer.decode(ChatFormat(encoding.tokenizer).closing_token_id()))
+    assert form.endswith(encoding.tokenizer.decode(ChatFormat(encoding.tokenizer).stop_token_ids()[0]))
 
 
 def test_a_prompt_keeps_the_tokens_that_it_has_alone():
