@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hf_emonavi.data import tables
+from hf_emonavi.data.conll import conll_records, is_conll
 from hf_emonavi.data.layouts import listed
 from hf_emonavi.data.records import (
     MAX_DOCUMENT_CHARS,
@@ -28,7 +29,7 @@ from hf_emonavi.errors import UserError
 logger = logging.getLogger(__name__)
 
 DOCUMENTS = (".txt", ".md")
-TEXTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *DOCUMENTS)
+TEXTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".conll", *DOCUMENTS)
 SUFFIXES = (*TEXTS, *(f"{suffix}.gz" for suffix in TEXTS), ".parquet", ".xlsx", ".xlsm")
 _EXPECTED = "Expected an object per line, or a list in a .json file."
 
@@ -50,11 +51,17 @@ def check_file(path: Path) -> None:
 
 
 def read_records(
-    path: Path, is_header: HeaderTest, separator: str | None = None, note: Note = logger.info, whole: bool = False
+    path: Path,
+    is_header: HeaderTest,
+    separator: str | None = None,
+    note: Note = logger.info,
+    whole: bool = False,
+    verbatim: bool = False,
 ) -> Iterator[Record]:
     """Yield the records of a file. `is_header` recognises a table's header, and with it the separator.
 
-    With `whole`, the file is one document, as a Markdown file always is.
+    With `whole`, the file is one document, as a Markdown file always is. With `verbatim`, a table keeps its empty rows
+    and its columns that have no name.
     """
     check_file(path)
     kind = kind_of(path)
@@ -63,11 +70,11 @@ def read_records(
 
         yield from parquet_records(path)
     elif kind in (".xlsx", ".xlsm"):
-        yield from tables.workbook_records(path, is_header, note)
+        yield from tables.workbook_records(path, is_header, note, verbatim)
     else:
         try:
             with _open(path) as file:
-                yield from _text_records(path, file, ".md" if whole else kind, is_header, separator, note)
+                yield from _text_records(path, file, ".md" if whole else kind, is_header, separator, note, verbatim)
         except UnicodeError:
             raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).') from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -80,7 +87,7 @@ def _open(path: Path) -> TextIO:
 
 
 def _text_records(
-    path: Path, file: TextIO, kind: str | None, is_header: HeaderTest, separator: str | None, note: Note
+    path: Path, file: TextIO, kind: str | None, is_header: HeaderTest, separator: str | None, note: Note, verbatim: bool
 ) -> Iterator[Record]:
     if kind == ".md":
         yield str(path), {"text": Document(file.read(MAX_DOCUMENT_CHARS + 1))}
@@ -89,13 +96,16 @@ def _text_records(
         yield from _json_records(path, file, is_header, note)
         return
     lines = _lines(path, file)
-    if kind == ".txt":  # Excel gives its tab-separated text this suffix.
-        top = list(itertools.islice(lines, tables.HEADER_SEARCH_LINES))
-        kind = ".tsv" if tables.has_header(top, is_header, separator or "\t") else kind
-        lines = itertools.chain(top, lines)
+    top = list(itertools.islice(lines, tables.HEADER_SEARCH_LINES))
+    lines = itertools.chain(top, lines)
+    if kind == ".conll" or (kind in (".txt", ".tsv") and is_conll(top)):
+        yield from conll_records(path, lines, note)
+        return
+    if kind == ".txt" and tables.has_header(top, is_header, separator or "\t"):
+        kind = ".tsv"  # Excel gives its tab-separated text the suffix .txt.
     if kind in (".csv", ".tsv"):
         usual = sorted(tables.SEPARATORS, key=lambda candidate: kind == ".tsv" and candidate != "\t")
-        yield from tables.delimited_records(path, lines, is_header, [separator] if separator else usual, note)
+        yield from tables.delimited_records(path, lines, is_header, [separator] if separator else usual, note, verbatim)
         return
     for number, line in enumerate(lines, 1):
         if line.strip():

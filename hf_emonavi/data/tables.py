@@ -3,6 +3,7 @@
 import csv
 import datetime
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_emonavi.data.layouts import listed
-from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Record
+from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Number, Record, check_names
 from hf_emonavi.errors import UserError
 
 HEADER_SEARCH_LINES = 20
 SEPARATORS = (",", ";", "\t", "|")
 MAX_SHEET_BYTES = 2_000_000_000  # A sheet is streamed; the other parts of a workbook are parsed in one piece.
+MAX_ROW_BYTES = 30_000_000  # Of XML, since one row or one string is parsed in one piece too.
 
 Cells = Sequence[str]
 
@@ -36,7 +38,7 @@ def has_header(lines: Sequence[str], is_header: HeaderTest, separator: str) -> b
 
 
 def delimited_records(
-    path: Path, lines: Iterator[str], is_header: HeaderTest, separators: Sequence[str], note: Note
+    path: Path, lines: Iterator[str], is_header: HeaderTest, separators: Sequence[str], note: Note, verbatim: bool
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
@@ -47,10 +49,11 @@ def delimited_records(
     above, separator = _find_header(tables, is_header)
     if any(map(_filled, tables[separator][:above])):
         note(f"{path}: the header is on line {above + 1}; the lines above it are left out.")
-    yield from _records(_split_lines(path, itertools.chain(top[above:], lines), above, separator), note, separator)
+    rows = _split_lines(path, itertools.chain(top[above:], lines), above, separator)
+    yield from _records(rows, note, verbatim, separator)
 
 
-def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[Record]:
+def workbook_records(path: Path, is_header: HeaderTest, note: Note, verbatim: bool) -> Iterator[Record]:
     """The rows of the first sheet with a known header. Another sheet may well be a test set, so it is only named."""
     import openpyxl
 
@@ -69,8 +72,10 @@ def workbook_records(path: Path, is_header: HeaderTest, note: Note) -> Iterator[
                     note(f"{path}: the header is in row {headers[sheet] + 1}; the rows above it are left out.")
                 numbered = enumerate(_sheet_rows(sheet, lambda said: note(f"{path}: {said}")), 1)
                 rows = itertools.islice(numbered, headers[sheet], None)
-                yield from _records(((f"{path}, row {number}", cells) for number, cells in rows), note)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:  # Broken XML is a SyntaxError.
+                yield from _records(((f"{path}, row {number}", cells) for number, cells in rows), note, verbatim)
+    except UserError:
+        raise
+    except Exception as error:  # What openpyxl raises depends on which part of the file is broken.
         raise UserError(f"{path}: not a readable Excel workbook: {error}") from None
 
 
@@ -80,6 +85,17 @@ def _check_unpacked_size(path: Path) -> None:
             limit = MAX_SHEET_BYTES if part.filename.startswith("xl/worksheets/sheet") else MAX_PARSED_CHARS
             if part.file_size > limit:
                 raise UserError(f"{path}: {part.filename} unpacks to more than {limit:,} bytes. Save it as CSV.")
+            if part.file_size > MAX_ROW_BYTES and re.search(r"worksheets/|sharedStrings", part.filename):
+                with archive.open(part) as file:
+                    unbroken = 0
+                    while block := file.read(1 << 16):
+                        unbroken = (
+                            0
+                            if re.search(rb"</(\w+:)?(row|si)>|<(\w+:)?row [^<>]*/>", block)
+                            else unbroken + len(block)
+                        )
+                        if unbroken > MAX_ROW_BYTES:
+                            raise UserError(f"{path}: {part.filename} has a row of more than {MAX_ROW_BYTES:,} bytes.")
 
 
 def _sheet_rows(sheet: Any, note: Note | None) -> Iterator[Cells]:
@@ -88,8 +104,10 @@ def _sheet_rows(sheet: Any, note: Note | None) -> Iterator[Cells]:
     def shown(value: Any) -> str:
         if isinstance(value, datetime.datetime) and value.time() == datetime.time():
             return str(value.date())
-        if isinstance(value, bool | float):
-            return str(value).upper() if isinstance(value, bool) else f"{value:.15g}"  # Excel keeps 15 digits.
+        if isinstance(value, bool):
+            return str(value).upper()
+        if isinstance(value, int | float):
+            return Number(f"{value:.15g}" if isinstance(value, float) else value)  # Excel keeps 15 digits.
         return "" if value is None else str(unescape(str(value))).replace("\r\n", "\n")
 
     sheet.reset_dimensions()  # Some programs state too small a size, and the rows beyond it would be skipped.
@@ -157,23 +175,31 @@ def _is_row(line: str, width: int) -> bool:
     return not line.strip() or (len(cells) == width and bool(cells[0].strip()))
 
 
-def _records(rows: Iterable[tuple[str, Cells]], note: Note, separator: str | None = None) -> Iterator[Record]:
+def _records(
+    rows: Iterable[tuple[str, Cells]], note: Note, verbatim: bool, separator: str | None = None
+) -> Iterator[Record]:
     """The first of the rows is the header. Only delimited text can have a wrong number of cells."""
     rows = iter(rows)
     where, header = next(rows, ("", []))
     named = _filled(header)
-    if len(set(named)) < len(named):
-        raise UserError(f"{where}: the header names {max(named, key=named.count)!r} more than once.")
-    unnamed_noted = False
+    check_names(named, where)
+    unnamed_noted, empty = False, list[Record]()
     for where, cells in rows:
         if not _filled(cells):
+            empty += [(where, dict.fromkeys(named, ""))] * verbatim  # Those at the end are no rows.
             continue
+        yield from empty
+        empty.clear()
         if separator and (len(cells) < len(named) or _filled(cells[len(header) :])):
             raise UserError(
                 f"{where}: {len(cells)} cells under a header of {len(header)}. "
                 f"Put a cell that holds {separator!r} or a line break in double quotes."
             )
         pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
+        if verbatim:  # As pandas names them.
+            pairs = [
+                (name if name.strip() or not cell else f"Unnamed: {at}", cell) for at, (name, cell) in enumerate(pairs)
+            ]
         if not unnamed_noted and any(cell.strip() and not name.strip() for name, cell in pairs):
             note(f"{where}: a column with no name is ignored.")
             unnamed_noted = True

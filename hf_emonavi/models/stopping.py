@@ -10,13 +10,23 @@ from datasets import Dataset
 from peft.utils.integrations import gather_params_ctx
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from hf_emonavi.data.tokens import column, take
+from hf_emonavi.data.examples import column, take
+from hf_emonavi.data.tokens import Encoder
+from hf_emonavi.models.base import BaseModel
+from hf_emonavi.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
 TWINS = 0.99  # The cosine above which two tokens' rows are too alike for an adapter to tell them apart.
 BLANK = 0.003  # Of the median row's length: a shorter row is blank, and two that are nearer are copies.
 SAMPLED_EXAMPLES = 200
+# A base's settings that overrule the likeliest token, and so can keep a model from writing what it was taught.
+OVERRULING = (
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "encoder_repetition_penalty"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"),
+    *("min_length", "min_new_tokens", "exponential_decay_length_penalty"),
+    *("num_beams", "length_penalty", "early_stopping"),
+)
 
 
 def eos_ids(config: Any) -> list[int]:
@@ -24,11 +34,16 @@ def eos_ids(config: Any) -> list[int]:
     return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
 
 
-def settle_generation(model: Any, stops: Sequence[int]) -> None:
-    """Add the stops, and drop the settings that have no effect and that Transformers refuses to save."""
+def settle_generation(model: Any, stops: Sequence[int], longest: int = 0) -> None:
+    """Add the stops, and allow answers of `longest` tokens. Drop the settings that overrule training or are idle."""
     if not model.can_generate():
         return
     config: GenerationConfig = model.generation_config
+    for name in OVERRULING:
+        setattr(config, name, None)
+    for name in ("max_length", "max_new_tokens"):
+        if limit := getattr(config, name):
+            setattr(config, name, max(limit, longest + 1))
     if not set(stops) <= set(eos_ids(config)):
         config.eos_token_id = list(dict.fromkeys([*stops, *eos_ids(config)]))
         config._from_model_config = False
@@ -41,17 +56,17 @@ def settle_generation(model: Any, stops: Sequence[int]) -> None:
             setattr(config, name, None)
 
 
-def missing_eos(config: GenerationConfig, stops: Sequence[int]) -> int | None:
-    """The base's EOS, if an adapter would otherwise end its replies with a token at which the base goes on."""
-    usual = eos_ids(config)
-    return usual[0] if usual and stops and stops[0] not in usual else None
-
-
-def with_eos(examples: Dataset, stops: Sequence[int], eos: int, max_length: int) -> Dataset:
-    """Follow an example's last end of turn with `eos`.
+def teach_eos(examples: Dataset, base: BaseModel, task: Task, encoder: Encoder, chat: bool) -> Dataset:
+    """For an adapter: follow an example's last end of turn with the base's EOS, if the base would go on after it.
 
     PEFT and Transformers take an adapter's generation settings from its base, so it stops only at the base's EOS.
     """
+    stops = [] if task.needs_reference else task.stop_ids(base.tokenizer, chat)
+    usual = eos_ids(base.generation_config()) if stops else []
+    if not usual or stops[0] in usual:
+        return examples
+    logger.info("The base stops only at %s, so each example ends with it.", base.tokenizer.decode(usual[:1]))
+    eos, max_length = usual[0], encoder.max_length
 
     def extend(ids: list[int], labels: list[int]) -> dict[str, Any]:
         more = [eos] if labels[-1] in stops and len(ids) < max_length else []

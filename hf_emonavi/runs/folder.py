@@ -12,12 +12,15 @@ from filelock import FileLock, Timeout
 from hf_emonavi.errors import UserError
 from hf_emonavi.runs import checkpoints, ownership
 from hf_emonavi.runs.checkpoints import Checkpoint
-from hf_emonavi.runs.records import MARKER, RECORD, RESULTS, Identity, Record, own_record
+from hf_emonavi.runs.records import MARKER, PRIVATE, RECORD, RESULTS, Identity, Record, own_record, record_of
 from hf_emonavi.runs.storage import flush, follow_umask, write_record
 
 logger = logging.getLogger(__name__)
 
 CHOICES = "Choose another --output_dir, or add --overwrite_output_dir to delete that run."
+NOT_UPLOADED = "# These hold rows of your data, or local paths. Git and `hf upload` leave them out.\n" + "".join(
+    f"{name}\n" for name in (*PRIVATE, "*.new.*", "checkpoint-*", "runs/", ".*.partial", ".lock")
+)
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,34 @@ class Past:
     record: Record | None = None
     checkpoint: Checkpoint | None = None
 
-    def latest(self) -> Record | None:
-        return self.checkpoint.record if self.checkpoint else self.record
+
+def begun_record(recipe: str, values: dict[str, Any], default_output_dir: str) -> Record:
+    """That of the run which these flags continue; the default one if they start afresh."""
+    folder = Path(values.get("output_dir", default_output_dir)).expanduser()
+    own = None if values.get("overwrite_output_dir") else own_record(folder)
+    named, latest = (
+        values.get("resume_from_checkpoint"),
+        None if values.get("overwrite_output_dir") else checkpoints.latest(folder),
+    )
+    record = (
+        record_of(Path(named).expanduser())
+        if named
+        else latest.record
+        if latest
+        else own
+        if own and own.files
+        else None
+    )
+    if record is None or record.identity.recipe != recipe:
+        return Record()
+    return replace(record, result_is_best=bool(own and own.result_is_best))
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.staging = path / ".result.partial"
+        self.work = path / ".weights.partial"  # The best weights so far, until a checkpoint or the result has them.
         self._lock = FileLock(path / ".lock")
         self._created = False
 
@@ -48,11 +71,16 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.") from None
-        shutil.rmtree(self.staging, ignore_errors=True)
+        self._clear()
+
+    def _clear(self) -> None:
+        for scratch in (self.staging, self.work):
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def unlock(self) -> None:
         if not self._lock.is_locked:
             return
+        self._clear()
         # While it is held: filelock tries again if the file that it has locked is gone. On Windows it deletes it.
         with contextlib.suppress(OSError):
             Path(self._lock.lock_file).unlink()
@@ -91,6 +119,8 @@ class RunFolder:
     def begin(self, record: Record, overwrite: bool) -> None:
         """Mark the folder as holding an unfinished run."""
         earlier = own_record(self.path) or Record()
+        if (ignored := self.path / ".gitignore").exists() and RECORD.encode() not in ignored.read_bytes():
+            logger.warning("%s is yours. Before you upload this folder by hand, add to it:\n%s", ignored, NOT_UPLOADED)
         if overwrite:
             for checkpoint in checkpoints.find_all(self.path):
                 if checkpoint.is_ours():
@@ -129,15 +159,6 @@ class RunFolder:
         shutil.rmtree(self.staging)
         self._write(replace(record, finished=goal, files=files))
 
-    def holds_result(self) -> bool:
-        record = own_record(self.path) or Record()
-        return bool(record.files) and not record.outgoing and all((self.path / name).exists() for name in record.files)
-
-    def keep_result(self, goal: dict[str, Any]) -> None:
-        """Drop the staged result, and mark the run as finished with the one that it had."""
-        shutil.rmtree(self.staging)
-        self._write(replace(own_record(self.path) or Record(), finished=goal))
-
     def claim(self, overwrite: bool) -> None:
         """Make an empty staging folder for a result that continues nothing."""
         if not overwrite:
@@ -146,6 +167,8 @@ class RunFolder:
         self.staging.mkdir()
 
     def _write(self, record: Record) -> None:
+        if not (ignored := self.path / ".gitignore").exists():
+            ignored.write_text(NOT_UPLOADED, encoding="utf-8")
         write_record(self.path / RECORD, record.stored())
 
     def _require_no_run(self) -> None:

@@ -4,15 +4,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_emonavi.models import adapters, whole_models
-from tests.recipes import stock, tiny
-from tests.recipes.test_classification import scores_by_the_cards_own_example
-from tests.recipes.test_training import history
+from tests.support import stock, tiny
+from tests.support.runs import foreign, history, scores_by_the_cards_own_example
 
 UNLIKE = [
     {"r": 2, "lora_alpha": 3, "target_modules": ["q_proj", "up_proj"]},
@@ -25,14 +24,6 @@ UNLIKE = [
     },
     {"r": 2, "target_modules": ["embed_tokens", "q_proj"]},
 ]
-
-
-def foreign(base, folder, seed=0, **config):
-    """A random adapter, as stock PEFT saves it."""
-    torch.manual_seed(seed)
-    config = LoraConfig(**{"task_type": "CAUSAL_LM", "init_lora_weights": False, **config})
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
-    return folder
 
 
 def updates(base, folder):
@@ -100,7 +91,7 @@ def test_runs_from_other_machines_merge_train_on_and_merge_again(recipes, rows, 
     config.write_text(json.dumps(tiny.read_json(config) | {"base_model_name_or_path": "/elsewhere/model"}))
     recipes.other("merge", *halves, "--output_dir", tmp_path / "sum")
     further = recipes(out="further", adapter=tmp_path / "sum", max_steps=4, eval_on_start=True, eval_file=rows)
-    before, after = history(further, "eval_loss")
+    before, *_, after = history(further, "eval_loss")
     assert after < before == pytest.approx(stock.held_out_loss(tmp_path / "sum", rows), abs=1e-5)
     recipes.other("merge", further, halves[1], "--output_dir", tmp_path / "again", "--rank", 3)
     assert "cut to rank 3 with a relative error of" in recipes.messages
