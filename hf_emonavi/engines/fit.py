@@ -8,9 +8,10 @@ import psutil
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from hf_emonavi.control.options import Options
 from hf_emonavi.engines import memory
 from hf_emonavi.engines.hardware import weights_dtype
-from hf_emonavi.engines.memory import COPIES, GB, USABLE
+from hf_emonavi.engines.memory import GB, USABLE
 from hf_emonavi.errors import UserError
 
 FOUR_BITS = 0.5625  # Bytes per weight, with an fp32 scale for every 64.
@@ -26,6 +27,7 @@ class Need:
     lora_rank: int | None
     four_bits: bool = False
     trained_share: float = 1.0
+    optimizer: Options | None = None  # EmoNAVI's
 
     def for_weights(self) -> float:
         """With the gradients and the optimizer's state."""
@@ -34,8 +36,9 @@ class Need:
         head, total = self.model.get_output_embeddings(), sum(weight.numel() for weight in self.model.parameters())
         layers = [m.weight for m in self.model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
         spared = sum(weight.numel() for weight in layers) * (element - FOUR_BITS) if self.four_bits else 0
-        adapter = (self.lora_rank or 0) * sum(sum(weight.shape) for weight in layers) * 4
-        trained = (1 + COPIES) * adapter if lora else COPIES * total * element
+        adapter = (self.lora_rank or 0) * sum(sum(weight.shape) for weight in layers)
+        each = memory.training_bytes(self.optimizer, lora, 4 if lora else element)
+        trained = adapter * (4 + each) if lora else total * each
         return float(total * element - spared + self.trained_share * trained)
 
     def to_train(self, longest: int) -> float:

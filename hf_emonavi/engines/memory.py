@@ -8,11 +8,12 @@ from typing import Any
 import psutil
 import torch
 
+from hf_emonavi.control.options import Options
+from hf_emonavi.optim import state_bytes
 from hf_emonavi.training.chunks import MOST_LOGITS
 
 GB = 1e9
 USABLE = 0.9  # The rest of the free memory is for fragments and the libraries' workspaces.
-COPIES = 4  # A trained weight has a gradient, two moments and an average.
 LOGIT_BYTES = 14  # A logit in half precision, then in fp32, its log-probability and its gradient.
 MOST_TOKENS = {"cpu": 4096}  # Larger passes are no faster there.
 EFFICIENT_TOKENS = 1024  # A smaller pass leaves a GPU idle for longer than checkpointing takes.
@@ -22,6 +23,11 @@ EFFICIENT_TOKENS = 1024  # A smaller pass leaves a GPU idle for longer than chec
 class Plan:
     tokens: int  # The most in one pass, unless a single row is longer.
     checkpointing: bool
+
+
+def training_bytes(optimizer: Options | None, lora: bool, element: int) -> float:
+    """What a trained weight's gradient and optimizer state take. Without EmoNAVI's options, the state is AdamW's."""
+    return element + (state_bytes(optimizer, lora, element) if optimizer else 2 * element)
 
 
 def free_bytes(device: torch.device) -> float:

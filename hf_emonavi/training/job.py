@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from transformers import TrainingArguments
 
+from hf_emonavi.control.options import Options as OptimizerOptions
 from hf_emonavi.data.corpus import Corpus, read_sources, split_corpus, with_replay
 from hf_emonavi.data.examples import column
 from hf_emonavi.data.layouts import listed
@@ -27,6 +28,7 @@ from hf_emonavi.runs.records import Record, record_of
 from hf_emonavi.tasks.registry import choose
 from hf_emonavi.tasks.reranking import Reranking
 from hf_emonavi.tasks.task import Task
+from hf_emonavi.trainer import is_emonavi, resolve
 from hf_emonavi.training.arguments import build_arguments
 from hf_emonavi.training.judges import JUDGES, Judge, judge_for
 from hf_emonavi.training.options import LORA_DEFAULTS, LoraOptions, Options, default_output_dir, split
@@ -67,6 +69,11 @@ class Job:
     batch: dict[str, int]  # As the run began.
     schedule: Schedule
     stage: Stage
+
+    @property
+    def optimizer(self) -> OptimizerOptions | None:
+        """EmoNAVI's options, unless another optimizer was asked for."""
+        return resolve(self.args).options if is_emonavi(self.args.optim) else None
 
     @property
     def four_bits(self) -> bool:

@@ -78,8 +78,9 @@ def fitted(job: Job, model: Any, accelerator: Any) -> MicroBatches:
     forward = Forward(model, job.base.pad_token_id(), args.device, compiled=args.torch_compile)
     with accelerator.autocast():
         forward.try_out(may_use_flash=half and job.options.attn_implementation is None, sharded=engine.sharded)
-    trained = sum(weight.numel() * weight.element_size() for weight in model.parameters() if weight.requires_grad)
-    free = memory.free_bytes(args.device) - (0 if engine.holds_optimizer else memory.COPIES * trained / engine.shards)
+    lora, trained = hasattr(model, "peft_config"), (weight for weight in model.parameters() if weight.requires_grad)
+    to_come = sum(weight.numel() * memory.training_bytes(job.optimizer, lora, weight.itemsize) for weight in trained)
+    free = memory.free_bytes(args.device) - (0 if engine.holds_optimizer else to_come / engine.shards)
     if args.world_size > 1:
         free = float(accelerator.gather(torch.tensor([free], device=args.device)).min())
     asked = next((bool(job.given[name]) for name in CHECKPOINTING if name in job.given), None)

@@ -71,7 +71,7 @@ def _need(job: Job, lora: LoraOptions | None) -> fit.Need:
     count = job.base.block_count()
     share = 1 if job.options.blocks == "all" else len(blocks.choose(job.options.blocks, count)) / count / 2
     rank, four_bits = (lora.lora_r, lora.load_in_4bit) if lora else (None, False)
-    return fit.Need(job.skeleton(), job.options.dtype, job.args.mixed_precision, rank, four_bits, share)
+    return fit.Need(job.skeleton(), job.options.dtype, job.args.mixed_precision, rank, four_bits, share, job.optimizer)
 
 
 def _is_whole(job: Job, checkpoint: Path | None) -> bool:

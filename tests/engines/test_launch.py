@@ -72,9 +72,9 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(recipes, llama_8
     monkeypatch.setattr(fit, "capacity", lambda device: 12e9)
     monkeypatch.setattr(BaseModel, "load", None)
     message = recipes.error("full", model_name_or_path=llama_8b, bf16=True)
-    assert "needs 160.6 GB" in message
+    assert "needs 128.5 GB" in message  # 16 bytes a weight
     assert "What would fit: `emonavi lora --load_in_4bit` (about" in message
-    assert "--engine fsdp2 on 17 or more GPUs" in message
+    assert "--engine fsdp2 on 14 or more GPUs" in message
 
 
 def test_chats_are_kept_whole_unless_the_run_began_with_another_limit(recipes, tmp_path, llama_8b):
