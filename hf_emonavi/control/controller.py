@@ -1,6 +1,6 @@
 """All of the optimizer's scalar memory as one immutable record, and its passage from step to step.
 
-A step is `decide`, which sets its scalars, then the update, then `learn`. If `flaw` gives a reason, it is `skip` alone.
+A step is `decide`, which sets its scalars, then the update, then `learn`. If it has a `skip_reason`, it is `skip`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass, field, replace
 
 from hf_emonavi.control import rate, signal, stop
-from hf_emonavi.control.brake import Brake
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import USUAL_CLIP, Options
 from hf_emonavi.control.rate import GroupRate, Rate, Sums
@@ -23,6 +22,7 @@ ZERO_LOSS = "the loss and its gradient were exactly 0, as in a perfect fit or a 
 
 EXCITED = 0.1  # the |σ| above which the shadow acts
 STALLED_GAIN = 0.01
+SIGNED_AFTER = 8  # steps, before which a negative loss has not fallen from a clear start
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,8 @@ class Skips:
 @dataclass(frozen=True)
 class Control:
     steps: int = 0
-    passes: int = 0
-    classes: int = 0  # the outputs of the layer in the head's rate group, if known
+    task_began: int = 0  # the step after which the average counts its own
     signed: bool = False  # the loss has no floor at 0, so neither the rate nor the gain can be read from it
-    guided: bool = False  # held-out rows set the brake
     sigma: float = 0.0  # as the last step used it
     gain: float = 1.0
     stalled: int = 0  # steps in a row with next to no gain
@@ -55,11 +53,11 @@ class Control:
     skips: Skips = field(default_factory=Skips)
 
 
-def flaw(control: Control, loss: float | None, sums: Sums, options: Options) -> str | None:
+def skip_reason(control: Control, loss: float | None, sums: Sums, options: Options) -> str | None:
     """Why this step must be left out, if it must."""
     if loss is not None and not math.isfinite(loss):
         return NO_TOKEN if sums.l2 == 0 else BAD_LOSS
-    if not all(map(math.isfinite, (*sums.l1.values(), sums.l2, sums.slope))):
+    if not all(map(math.isfinite, (*(l1 for l1, _ in sums.norms.values()), sums.l2, sums.slope))):
         return BAD_GRADIENT
     if loss == 0 and sums.l2 == 0 and not (control.signed or options.signed_loss):
         return ZERO_LOSS
@@ -82,7 +80,7 @@ def decide(control: Control, options: Options, loss: float | None = None, has_lo
     """
     control = replace(control, steps=control.steps + 1, sigma=0.0, gain=1.0, skips=Skips(control.skips.total))
     if not has_loss or control.signed or options.signed_loss:
-        planned = rate.plan(control.rate, control.classes) if _goes_by_opening(control) else control.rate
+        planned = rate.plan(control.rate, options) if _goes_by_peak(control) else control.rate
         return replace(control, signed=control.signed or options.signed_loss, rate=planned)
     heard = signal.advance(control.signal, loss, options) if loss is not None and needs_own_loss(options) else None
     sigma = (heard or control.signal).sigma
@@ -92,7 +90,7 @@ def decide(control: Control, options: Options, loss: float | None = None, has_lo
         sigma=sigma,
         gain=gain,
         stalled=control.stalled + 1 if gain < STALLED_GAIN else 0,
-        rate=rate.plan(control.rate, control.classes),
+        rate=rate.plan(control.rate, options),
         shadow=_age(control.shadow, sigma, options),
     )
 
@@ -102,13 +100,9 @@ def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: O
     heard = signal.advance(control.signal, loss, options)
     if control.signed or (loss < 0 and (automatic or options.signal == "scale_free")):
         return replace(control, signed=True, signal=heard, rate=_learn_signed(control, sums, options))
-    found = control.rate
-    if heard.raised >= signal.PATIENCE:  # a new task: the means begin afresh, and the average soon follows
-        found = replace(found, count=0, braked_steps=control.steps - signal.PATIENCE)
-    if not 0 < heard.raised < signal.PATIENCE:  # a burst stays out of the rate
-        found = rate.steer(rate.learn(found, loss, sums), sums.slope, control.classes, options)
-        if options.lr is None and options.brake and not control.guided:
-            found = rate.watch_passes(found, loss, control.passes, control.classes)
+    if heard.raised >= signal.PATIENCE:  # a lasting rise is a new task: the means begin afresh, and the average follows
+        control = replace(control, rate=rate.afresh(control.rate), task_began=control.steps - signal.PATIENCE)
+    found = control.rate if heard.in_burst else rate.learn(control.rate, loss, sums, options)
     paper_stop = options.stop_rule == "paper"
     return replace(
         control,
@@ -118,37 +112,30 @@ def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: O
     )
 
 
-def _goes_by_opening(control: Control) -> bool:
+def _goes_by_peak(control: Control) -> bool:
     """Whether a loss has fallen through 0 from a clear start. Its size then stands in for the loss."""
-    return control.signed and control.rate.opening > 0
+    return control.signed and control.rate.peak > 0
 
 
 def _learn_signed(control: Control, sums: Sums, options: Options) -> Rate:
     found = control.rate
     if not control.signed:  # this is the first negative loss; an early one is a policy gradient's, hovering around 0
-        found = replace(found, count=0) if control.signal.count >= 2 * rate.OPENING_STEPS else Rate()
-    if not found.opening > 0:
-        return found
-    return rate.steer(rate.learn(found, found.opening, sums), sums.slope, control.classes, options)
+        found = rate.afresh(found) if control.signal.count >= SIGNED_AFTER else Rate(classes=found.classes)
+    return rate.learn(found, found.peak, sums, options) if found.peak > 0 else found
 
 
 def after_held_out(control: Control, loss: float) -> Control:
-    patience = stop.HEAD_PATIENCE if rate.has_head(control.rate) else stop.PATIENCE
+    patience = stop.HEAD_PATIENCE if rate.is_classifier(control.rate) else stop.PATIENCE
     return replace(control, stop=stop.after_held_out(control.stop, control.steps, loss, patience))
 
 
-def guided(control: Control, factor: float) -> Control:
-    """With the brake's factor set from held-out rows, which can tell memorising from learning better than it can."""
-    return replace(control, guided=True, rate=replace(control.rate, brake=Brake(factor)))
-
-
 def has_fallback_rate(control: Control) -> bool:
-    return control.signed and not _goes_by_opening(control)
+    return control.signed and not _goes_by_peak(control)
 
 
 def restarted(control: Control) -> Control:
     """For a new stage."""
-    return Control(classes=control.classes)
+    return Control(rate=Rate(classes=control.rate.classes))
 
 
 def _age(shadow: Shadow, sigma: float, options: Options) -> Shadow:
@@ -164,10 +151,11 @@ def automatic_rate(control: Control, group: str, options: Options, scale: float 
 
 
 def average_weight(control: Control) -> float:
-    return rate.average_weight(control.rate, control.steps)
+    """The average waits out a burst, whose first steps were taken in full."""
+    return 0.0 if control.signal.in_burst else rate.average_weight(control.steps - control.task_began)
 
 
-def push(control: Control) -> float:
+def momentum_share(control: Control) -> float:
     """The share of w − w̄ that is added to w after a step whose direction has no momentum of its own."""
     if not (momentum := rate.momentum(control.rate)):
         return 0.0
@@ -181,5 +169,9 @@ def clip_limit(control: Control, options: Options) -> float:
     if options.max_grad_norm != "auto":
         return options.max_grad_norm or math.inf
     # A rare class has the longest gradients, so to cut those is to weigh it down. Only outliers are cut.
-    classifier = options.lr is None and rate.has_head(control.rate)
-    return max(USUAL_CLIP, rate.OUTLIER * control.rate.norm) if classifier else USUAL_CLIP
+    classifier = options.lr is None and rate.is_classifier(control.rate)
+    return (
+        max(USUAL_CLIP, rate.OUTLIER * math.hypot(*(group.l2 for group in control.rate.groups.values())))
+        if classifier
+        else USUAL_CLIP
+    )

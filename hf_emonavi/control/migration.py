@@ -6,36 +6,45 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from hf_emonavi.control.controller import Control
-from hf_emonavi.control.rate import BODY, HEAD, MANY_CLASSES, GroupRate
+from hf_emonavi.control.rate import BODY, HEAD, MANY_CLASSES, MEMORY, GroupRate
 
 Record = TypeVar("Record", bound=Any)
 
 
 def from_format_2(control: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 is the same without `head_share`."""
+    """As much of format 5 as `from_format_5` reads. Format 1 is the same as 2 without `head_share`."""
     old, heard = control["rate"], control["signal"]
     found = {BODY: (old["value"], old["size"] - old["head_size"]), HEAD: (old["head_value"], old["head_size"])}
     rate = {
-        **old,
-        "groups": {
-            name: {"value": value, "size": size, "last": size, "polyak": old["level"] / size}
-            for name, (value, size) in found.items()
-            if size > 0
-        },
+        "groups": {name: {"value": value, "size": size} for name, (value, size) in found.items() if size > 0},
         "count": heard["count"],
+        "level": old["level"],
         "opening": 0.0 if control["signed"] else old["opening"],
-        "norm": 0.0,
-        "slope": old["tangent"],
-        "coefficient": old["boldness"] * old["reach"] / old["level"] if old["reach"] > 0 else old["boldness"],
     }
     classes = round(MANY_CLASSES * old.get("head_share", 1.0) ** 2)
-    signal = {**heard, "last": heard["short"], "raised": 0}
-    return {**control, "classes": classes, "guided": False, "rate": rate, "signal": signal}
+    return {**control, "classes": classes, "rate": rate, "signal": {**heard, "last": heard["short"], "raised": 0}}
 
 
-def from_format_3(control: dict[str, Any]) -> dict[str, Any]:
-    """The next gradient gives the stride."""
-    return {**control, "rate": {**control["rate"], "stride": 0.0}}
+def from_format_5(control: dict[str, Any]) -> dict[str, Any]:
+    """Formats 3 and 4 differ only in what is dropped. The sum of squares is that of a run whose gradient was steady."""
+    old = control["rate"]
+    steps = MEMORY * (1 - (1 - 1 / MEMORY) ** old["count"])
+    unknown = {"wanted": 0.0, "l2": 0.0, "last": 0.0}  # the next gradient gives them
+    rate = {
+        "groups": {
+            name: {"value": group["value"], "l1": group["size"], "squares": steps * group["size"] ** 2, **unknown}
+            for name, group in old["groups"].items()
+        },
+        "count": old["count"],
+        "loss": old["level"],
+        "unseen": old["level"],
+        "peak": max(old["opening"], 0.0 if control["signed"] else old["level"]),
+        "noise": 0.0,
+        "steering": 1.0,
+        "epochs": control["passes"],
+        "classes": control["classes"],
+    }
+    return {**control, "task_began": 0, "rate": rate}
 
 
 def read(saved: dict[str, Any]) -> Control:

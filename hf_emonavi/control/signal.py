@@ -22,6 +22,10 @@ class Signal:
     last: float = 0.0  # the latest loss
     raised: int = 0  # steps in a row on which the last two losses were both far above L
 
+    @property
+    def in_burst(self) -> bool:
+        return 0 < self.raised < PATIENCE
+
 
 def weights(signal: Signal, options: Options) -> tuple[float, float]:
     """Those of the next loss in S and in L."""

@@ -94,7 +94,7 @@ class EmoNavi(Averaging):
 
         With many, the layer's weight takes the matrix direction.
         """
-        self.control = replace(self.control, classes=max(int(classes), 1))
+        self.control = replace(self.control, rate=replace(self.control.rate, classes=max(int(classes), 1)))
         heads = [group for group in self.param_groups if groups.rate_group(group, self.options) == HEAD]
         wide = (param for group in heads for param in group["params"] if param.shape[:-1] == (classes,))
         self._mark(dict.fromkeys(wide, "A") if classes in groups.MATRIX_CLASSES else {})
@@ -193,7 +193,7 @@ class EmoNavi(Averaging):
     def drop_observed(self) -> bool:
         """Forget an update that was observed but not taken, and say if it was sound. A bad one counts as skipped."""
         step, self.observed = self.observed, None
-        if step is not None and (reason := step.flaw(self.control)):
+        if step is not None and (reason := step.skip_reason(self.control)):
             self.skip(reason)
             return False
         return step is not None
@@ -230,7 +230,7 @@ class EmoNavi(Averaging):
         """Tell the controller of the last step, if it has yet to hear of it."""
         step, self.in_flight = self.in_flight, None
         if step is not None:
-            self.known = step.steer(self.automatic)
+            self.known = step.learn(self.automatic)
             if not self.known.skips.reason:
                 self._rates = {name: float(rate) for name, rate in step.rates.items()}
             self._warn_of_troubles()
@@ -265,10 +265,10 @@ class EmoNavi(Averaging):
     def uses_matrix_direction(self) -> bool:
         return any(part.rank_axes for part in self._parts())
 
-    def set_epoch(self, passes: int) -> None:
-        """Say how many whole passes over the data are done, so that memorising can be told from learning."""
-        if passes != self.known.passes:
-            self.control = replace(self.control, passes=int(passes))
+    def set_epoch(self, epoch: int) -> None:
+        """Say how many whole epochs are done, so that the brake can slow a run that sees its rows again."""
+        if epoch != self.known.rate.epochs:
+            self.control = replace(self.control, rate=replace(self.control.rate, epochs=int(epoch)))
 
     def observe_held_out(self, loss: float | Tensor) -> None:
         """Give the stop signal the held-out loss of the averaged weights, the same on every process."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hf_emonavi.control import controller, rate, scalar
+from hf_emonavi.control import controller, scalar
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.options import Options
 from hf_emonavi.optim import directions, rounding
@@ -38,8 +38,7 @@ class Move:
     # Of the gradient, to unscale and clip it. If the host has not waited for it, one not finite vetoes the step.
     divisor: float | Tensor
     average_weight: float
-    push: float  # the share of w − w̄ that is added to w after the step
-    slope_weight: float  # in κ
+    momentum: float  # the share of w − w̄ that is added to w after the step
     step: int  # for the rounding of 16-bit tensors
     count: int  # of the direction's steps, with this one
 
@@ -59,8 +58,7 @@ class Move:
             keep=1 - base * group["weight_decay"] / first_rate,
             divisor=divisor,
             average_weight=controller.average_weight(control),
-            push=controller.push(control) if bare and base and not narrow else 0.0,
-            slope_weight=rate.slope_weight(control.rate) if bare else 1.0,
+            momentum=controller.momentum_share(control) if bare and base and not narrow else 0.0,
             step=control.steps,
             count=int(block.states[0].get(direction.counter or "", 0)) + 1,
         )
@@ -88,8 +86,8 @@ class Move:
         new["weight"] = w - u * length if isinstance(length, Tensor) else w.sub(u, alpha=length)
         if "average" in held:
             new["average"] = toward(held["average"], new["weight"], self.average_weight)
-        if self.push:
-            new["weight"] = toward(new["weight"], new["average"], -self.push)
+        if self.momentum:
+            new["weight"] = toward(new["weight"], new["average"], -self.momentum)
         return new if self.taken is None else {key: value.where(self.taken, held[key]) for key, value in new.items()}
 
     def folded(self) -> tuple[float, float]:
@@ -106,7 +104,9 @@ class Move:
         beta1, beta2 = (1, 1) if given else self.direction.betas
         lr, eps = (self.rate * self.gain, 0) if given else self.folded()
         moments = beta1, 1 - beta1, beta2, 1 - beta2
-        return tuple(map(float, (*moments, eps, self.keep, lr, self.average_weight, self.push, self.direction.least)))
+        return tuple(
+            map(float, (*moments, eps, self.keep, lr, self.average_weight, self.momentum, self.direction.least))
+        )
 
 
 def slope(held: Stacks) -> Tensor:

@@ -1,8 +1,8 @@
-"""One update: measure the gradient, decide the scalars, apply them, and steer the controller by what was measured.
+"""One update: measure the gradient, decide the scalars, apply them, and tell the controller what was measured.
 
 Plain loops, Trainer, FSDP2, ZeRO and tangents all go through `Step`. On a GPU the host need not wait for any of it:
 the scalars come from earlier steps, the device works out the clip and the veto of a bad step, and the numbers are
-copied back in the background until `steer` asks for them.
+copied back in the background until `learn` asks for them.
 """
 
 from __future__ import annotations
@@ -28,13 +28,13 @@ from hf_emonavi.optim.sharding import engine
 from hf_emonavi.optim.sharding.dtensor import local
 from hf_emonavi.optim.state import State, create
 
-LOSS, SQUARES, FIRST_L1, SLOPE = 0, 1, 2, -1  # places in a step's totals
+LOSS, SQUARES, GROUPS, SLOPE = 0, 1, 2, -1  # places in a step's totals; each rate group has two, from GROUPS on
 SHADOW_RATE = 0.05  # the paper's
 CLIP_EPS = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 
 
 class Step:
-    """Call `decide`, `apply` for all blocks, `close` and `steer`, in that order."""
+    """Call `decide`, `apply` for all blocks, `close` and `learn`, in that order."""
 
     def __init__(
         self,
@@ -57,15 +57,16 @@ class Step:
 
     def _measure(self, loss: float | Tensor, blocks: Sequence[Block]) -> Tensor:
         device = blocks[0].grads[0].device
-        totals = torch.zeros(FIRST_L1 + len(self.names) + 1, dtype=rounding.widest(device), device=device)
+        totals = torch.zeros(GROUPS + 2 * len(self.names) + 1, dtype=rounding.widest(device), device=device)
         totals[LOSS].fill_(loss.reshape(()) if isinstance(loss, Tensor) else loss)
         for block in blocks:
             l1, squares = backends.choose(block, self.options).measure(block).to(device).unbind()
             # A mean over processes counts a replicated tensor once, and each of n shards as 1/n.
             weight = block.shards / block.loss_scale
-            totals[SQUARES].add_(squares, alpha=weight / block.loss_scale)
-            place = FIRST_L1 + self.names.index(rate_group(block.part.group, self.options))
+            place = GROUPS + 2 * self.names.index(rate_group(block.part.group, self.options))
             totals[place].add_(l1, alpha=weight * block.part.scale)
+            totals[place + 1].add_(squares, alpha=weight / block.loss_scale)
+        totals[SQUARES] = totals[GROUPS + 1 : SLOPE : 2].sum()
         self._share(totals)
         return totals
 
@@ -78,13 +79,14 @@ class Step:
         if self._copied is not None:
             self._copied.synchronize()
         (loss, squares, *sizes, slope), unit = self.read(self.totals), 1 / self.loss_scale
-        l1 = {name: size * unit for name, size in zip(self.names, sizes, strict=True) if size != 0}
+        pairs = zip(self.names, sizes[::2], sizes[1::2], strict=True)
+        norms = {name: (l1 * unit, scalar.sqrt(own) * unit) for name, l1, own in pairs if l1 != 0}
         norm = scalar.sqrt(squares) if squares > 0 else squares  # which may be NaN
         slope = slope * unit * self._slope_scale if math.isfinite(slope) else 0.0
-        return loss if self.has_loss else None, Sums(l1, norm * unit, slope)
+        return loss if self.has_loss else None, Sums(norms, norm * unit, slope)
 
-    def flaw(self, control: Control) -> str | None:
-        return controller.flaw(control, *self._heard(), self.options)
+    def skip_reason(self, control: Control) -> str | None:
+        return controller.skip_reason(control, *self._heard(), self.options)
 
     def decide(
         self, control: Control, loss_scale: float = 1.0, changed: list[Block] | None = None, may_defer: bool = False
@@ -101,7 +103,7 @@ class Step:
             self._divisor, loss = self._divisor_on_device(control), None
         else:
             loss, sums = self._heard()
-            if controller.flaw(control, loss, sums, options):
+            if controller.skip_reason(control, loss, sums, options):
                 return
             norm = sums.l2
             if changed is not None:  # the caller may have clipped too: do not clip twice
@@ -115,10 +117,10 @@ class Step:
             self.rates["head_lr"] = base_rate(first[True], self.control, options)
 
     def _divisor_on_device(self, control: Control) -> Tensor:
-        """What clips the gradient, or a number that is not finite where `controller.flaw` would give a reason."""
+        """What clips the gradient, or a number that is not finite where there is a `controller.skip_reason`."""
         sound = torch.linalg.vector_norm(self.totals, 1) < math.inf
         if self.has_loss and not (control.signed or self.options.signed_loss):
-            sound &= self.totals[:FIRST_L1].any()
+            sound &= self.totals[:GROUPS].any()
         return ((self.norm + CLIP_EPS) / controller.clip_limit(control, self.options)).clamp_min_(1).div_(sound)
 
     def apply(self, blocks: Sequence[Block], idle: Sequence[tuple[Tensor, State]] = ()) -> None:
@@ -138,8 +140,7 @@ class Step:
             self._count(block, move)
             for batch in factors.with_directions(block, move) if block.part.rank_axes else [block]:
                 slope = backends.choose(batch, self.options, move.direction).update(batch, move)
-                slope = directions.times(slope.to(self.totals.device), move.slope_weight)
-                self.totals[SLOPE].add_(slope, alpha=block.shards)
+                self.totals[SLOPE].add_(slope.to(self.totals.device), alpha=block.shards)
 
     def _count(self, block: Block, move: Move) -> None:
         direction = move.direction
@@ -160,10 +161,10 @@ class Step:
             self.totals = self.totals.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
-    def steer(self, automatic: bool) -> Control:
+    def learn(self, automatic: bool) -> Control:
         """The controller's record after this step."""
         loss, sums = self._heard()
-        if reason := controller.flaw(self.before, loss, sums, self.options):
+        if reason := controller.skip_reason(self.before, loss, sums, self.options):
             for states, counter in self._counted:  # the device vetoed it
                 for state in states:
                     state[counter] -= 1

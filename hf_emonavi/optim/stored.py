@@ -21,7 +21,7 @@ from hf_emonavi.optim.groups import Group, split
 from hf_emonavi.optim.state import State, prepare
 
 KEY = "emonavi"
-FORMAT = 5  # as 4, but `max_grad_norm` may be "auto"
+FORMAT = 6
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ def load(groups: list[dict[str, Any]]) -> Stored:
     if saved["format"] < 3:  # and its direction
         saved["scales"], saved["factors"], saved["options"]["direction"] = saved["paces"], [], "adam"
         saved["control"] = migration.from_format_2(saved["control"])
-    if saved["format"] < 4:
-        saved["control"] = migration.from_format_3(saved["control"])
+    if saved["format"] < 6:
+        saved["control"] = migration.from_format_5(saved["control"])
     options, control = migration.rebuild(Options(), saved["options"]), migration.read(saved["control"])
     return Stored(options, control, saved["rates"], saved["averaged"], tuple(saved["scales"]), tuple(saved["factors"]))
 

@@ -155,7 +155,7 @@ class ShortRun:
                 course.sensitivities.append(rate * moved / travelled if travelled else 0.0)
                 course.losses.append(last_loss[0])
                 course.loss_slopes.append(rate * last_loss[1])
-                course.kappas.append(float(run.control.rate.slope))
+                course.kappas.append(float(run.control.rate.noise))
                 on_step()
 
         known = {"epoch_steps": self.epoch_steps, "head": ["head"], "classes": self.classes}

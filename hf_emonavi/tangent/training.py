@@ -12,6 +12,7 @@ from torch import Tensor
 from hf_emonavi.control.controller import Control
 from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options, build
+from hf_emonavi.control.rate import Rate
 from hf_emonavi.control.stop import Stop
 from hf_emonavi.optim import groups
 from hf_emonavi.optim.blocks import Block
@@ -38,7 +39,7 @@ class Run:
         return {name: self.states[name].get("average", weight) for name, weight in self.weights.items()}
 
     def numbers(self) -> dict[str, Tensor | float]:
-        """Without the counters and the brake's running fit, which grow with time by design."""
+        """Without the counters, which grow with time by design."""
         signal, found_rate = self.control.signal, self.control.rate
         found: dict[str, Tensor | float] = {"/short": signal.short, "/long": signal.long, **self.weights}
         for name, state in self.states.items():
@@ -69,7 +70,7 @@ def trace(
         start: The starting weights, in float64 or float32.
         wrt: One of SETTINGS, or a direction in the starting weights. With the automatic rate, "lr" is a multiplier.
         member: Such as "lynx" for EmoLynx.
-        epoch_steps: The steps in a pass over the data, if the brake on memorising is to know.
+        epoch_steps: The steps in an epoch, if the brake is to know.
         head: The names of the weights of a classifier's output layer.
         classes: That layer's outputs, if they are not the length of its last weight.
         watch: Called with the state after each step.
@@ -108,13 +109,14 @@ def trace(
             prepare(start[name], state, parts[name].group, next(iter(parts[name].rank_axes), None), fixed)
             state.update({"average": weights[name]} if fixed.average else {})
         outputs = [len(torch.atleast_1d(weight)) for name, weight in weights.items() if name in head]
-        control = Control(classes=classes or outputs[-1]) if outputs else Control()
+        control = Control(rate=Rate(classes=classes or outputs[-1])) if outputs else Control()
         return Run(weights, states, control, fixed.lr is None)
 
     def update(run: Run, theta: Tensor, step: int) -> Run:
         now: dict[str, Any] = values | ({wrt: theta} if isinstance(wrt, str) else {})
         settings = replace(fixed, alpha=now["alpha"], lr=None if fixed.lr is None else now["lr"])
-        control = replace(run.control, passes=step // epoch_steps if epoch_steps else 0, stop=Stop())
+        rate = replace(run.control.rate, epochs=step // epoch_steps if epoch_steps else 0)
+        control = replace(run.control, rate=rate, stop=Stop())
         run = _step(replace(run, control=control), *_gradient(loss_of, run.weights, step), parts_at(now), settings)
         if watch:
             watch(run)
@@ -159,4 +161,4 @@ def _step(run: Run, loss: Tensor, grads: Tensors, parts: Mapping[str, Part], opt
     step.decide(run.control)
     step.apply(blocks, [(weights[name], states[name]) for name in weights if name not in grads and options.average])
     step.close()
-    return replace(run, weights=weights, states=states, control=step.steer(run.automatic))
+    return replace(run, weights=weights, states=states, control=step.learn(run.automatic))

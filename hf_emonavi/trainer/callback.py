@@ -92,10 +92,19 @@ class EmoNaviCallback(TrainerCallback):
         if state.is_world_process_zero:
             # As a warning, since a line at a lower level is not shown unless logging has been set up.
             rate, paths = card.describe_rate(optimizer), ", ".join(optimizer.paths())
-            logger.warning("EmoNAVI: %s; schedule: %s; path: %s%s.", rate, self.schedule, paths, self._direction())
+            notes = self._direction(), self._advice(resumed=state.global_step > 0)
+            logger.warning("EmoNAVI: %s; schedule: %s; path: %s%s.%s", rate, self.schedule, paths, *notes)
         self.stopped = self.settings.auto_stop and optimizer.should_stop
         if self.stopped or 0 < state.max_steps <= state.global_step:
             control.should_training_stop = True
+
+    def _advice(self, resumed: bool) -> str:
+        """A script that was written for AdamW mostly has a rate in it, which turns nearly all of the rule off."""
+        options = self.optimizer.options
+        pasted = options.lr == self.trainer.args.learning_rate and "lr=" not in (self.trainer.args.optim_args or "")
+        if resumed or not pasted or options.signed_loss or options.signal != "scale_free":
+            return ""
+        return " Delete learning_rate to get the automatic rate: with a fixed one, EmoNAVI gains little over AdamW."
 
     def _direction(self) -> str:
         optimizer = self.optimizer

@@ -1,5 +1,7 @@
 """A plain PyTorch loop on a small noisy regression."""
 
+import io
+
 import torch
 
 from hf_emonavi import EmoNavi
@@ -32,6 +34,13 @@ def run(steps, dtype=torch.float64, device="cpu", scale=1.0, cls=EmoNavi, **opti
     optimizer = cls(net.parameters(), **options)
     train(net, optimizer, steps, scale)
     return net, optimizer
+
+
+def saved(net, optimizer):
+    file = io.BytesIO()
+    torch.save((net.state_dict(), optimizer.state_dict()), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, map_location="cpu")
 
 
 def assert_same_state(one, other):

@@ -12,7 +12,7 @@ from hf_emonavi.optim import CLASSES, state_bytes
 from hf_emonavi.optim.backends import native
 from tests.devices import batches_of, on_each_device
 from tests.optim import loop
-from tests.optim.test_stored import saved
+from tests.optim.loop import saved
 from tests.tiny import weights
 
 each_member = pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_emonavi import EmoNavi, EmoSens
-from hf_emonavi.control import controller, rate
+from hf_emonavi.control import controller
 from hf_emonavi.optim.backends import batched, gpu, native
 from tests.devices import batches_of, each_path, on_each_fast_path
 from tests.optim import loop
@@ -189,7 +189,7 @@ def test_the_rule_hears_the_sums_of_the_gradient_before_clipping(clipped_by_call
     optimizer.zero_grad()
     loop.loss_at(net, 10).backward()
     g = torch.cat([param.grad.flatten() for param in net.parameters()]).double()
-    slope = rate.slope_weight(optimizer.control.rate) * (g @ (weights(net).to(g) - mean.to(g))).item()
+    slope = (g @ (weights(net).to(g) - mean.to(g))).item()
     optimizer.observe(1.0)
     assert float(optimizer.observed.norm) == pytest.approx(g.norm().item(), rel=1e-5)
     if clipped_by_caller:
@@ -198,6 +198,6 @@ def test_the_rule_hears_the_sums_of_the_gradient_before_clipping(clipped_by_call
         optimizer.step()
         optimizer.catch_up()
     sums = learn.call_args.args[2]
-    assert (sums.l1["body"], sums.l2, sums.slope) == pytest.approx(
-        (g.abs().sum().item(), g.norm().item(), slope), rel=1e-4
+    assert (*sums.norms["body"], sums.l2, sums.slope) == pytest.approx(
+        (g.abs().sum().item(), g.norm().item(), g.norm().item(), slope), rel=1e-4
     )

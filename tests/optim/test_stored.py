@@ -1,7 +1,6 @@
 """Saving and loading the optimizer."""
 
 import copy
-import io
 import itertools
 import json
 
@@ -11,14 +10,8 @@ import torch
 from hf_emonavi import EmoNavi
 from tests.devices import on_each_device
 from tests.optim import loop
+from tests.optim.loop import saved
 from tests.tiny import weights
-
-
-def saved(net, optimizer):
-    file = io.BytesIO()
-    torch.save((net.state_dict(), optimizer.state_dict()), file)
-    file.seek(0)
-    return torch.load(file, weights_only=True, map_location="cpu")
 
 
 def loaded(states, dtype, device="cpu", **options):

@@ -18,7 +18,8 @@ presets = st.sampled_from(["paper", "default"])
 def steps(grads, losses=None, start=0.0, **options):
     """Yields the optimizer, the weight's state and the weight's change after each step."""
     weight = torch.full((len(grads[0]),), start, dtype=torch.float64, requires_grad=True)
-    optimizer = EmoNavi([weight], **{"preset": "paper", "lr": RATE, "weight_decay": 0, **options})
+    paper = {"preset": "paper", "lr": RATE, "weight_decay": 0}
+    optimizer = EmoNavi([weight], **(options if options.get("preset") == "default" else paper | options))
     for index, grad in enumerate(grads):
         before, weight.grad = weight.detach().clone(), torch.tensor(grad, dtype=torch.float64)
         optimizer.observe(1 + sum(grad) / 7 if losses is None else losses[index])
@@ -26,17 +27,24 @@ def steps(grads, losses=None, start=0.0, **options):
         yield optimizer, optimizer.state[weight], weight.detach() - before
 
 
+def lead(optimizer):
+    """w − w̄, which bounds what momentum from the average has added to the last step."""
+    ((weight, state),) = optimizer.state.items()
+    return weight.detach() - state.get("average", weight.detach())
+
+
 @given(grads=gradients, preset=presets)
 def test_lemma_1_the_moments_are_bounded(grads, preset):
     for _, state, _ in steps(grads, preset=preset):
-        assert state["exp_avg"].norm() <= BOUND
+        assert ("exp_avg" not in state) if preset == "default" else state["exp_avg"].norm() <= BOUND
         assert state["exp_avg_sq"].max() <= BOUND**2
 
 
 @given(grads=gradients, eps=st.sampled_from([1e-8, 1.0, 100.0]), preset=presets)
 def test_lemma_2_the_step_is_bounded_without_decay_or_shadow(grads, eps, preset):
     for optimizer, _, change in steps(grads, eps=eps, preset=preset):
-        assert change.norm() <= optimizer.telemetry()["step_size"] * BOUND / eps * (1 + 1e-9) + 1e-18
+        own = optimizer.telemetry()["step_size"] * BOUND / eps
+        assert change.norm() <= (own + lead(optimizer).norm()) * (1 + 1e-9) + 1e-18
 
 
 def test_lemma_2_fails_with_either():
@@ -75,7 +83,7 @@ PER_ENTRY = (1 - 0.9) / math.sqrt((1 - 0.999) * (1 - 0.9**2 / 0.999))
 @given(grads=gradients, preset=presets)
 def test_no_entry_moves_by_more_than_7_27_steps(grads, preset):
     for optimizer, _, change in steps(grads, preset=preset):
-        assert change.abs().max() <= PER_ENTRY * optimizer.telemetry()["step_size"] + 1e-18
+        assert (change.abs() <= PER_ENTRY * optimizer.telemetry()["step_size"] + lead(optimizer).abs() + 1e-18).all()
 
 
 def test_and_that_bound_is_reached():

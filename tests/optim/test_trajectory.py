@@ -19,7 +19,7 @@ def wave(*shape, phase):
 
 
 def trajectory(case, path="auto"):
-    """Five passes over twelve batches, with a burst of wrong targets in the third."""
+    """Five epochs of twelve batches, with a burst of wrong targets in the third."""
     inputs, frozen = wave(12, 8, 6, phase=1), wave(5, 6, phase=2)
     targets = (inputs @ wave(6, 3, phase=3)).tanh() + 0.2 * wave(12, 8, 3, phase=4)
     first, second, head = (0.3 * wave(*shape, phase=5) for shape in ((2, 6), (5, 2), (3, 5)))

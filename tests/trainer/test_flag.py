@@ -99,6 +99,7 @@ def test_the_rule_for_the_rate(tmp_path, caplog, given, rate, factors, line):
     assert tiny.logged(made, "emo/base_lr") == pytest.approx(expected)
     (message,) = (record.message for record in caplog.records if record.name == "hf_emonavi")
     assert line in message
+    assert ("Delete learning_rate" in message) == (given.keys() == {"learning_rate"})
 
 
 def test_marked_arguments_count_as_set(tmp_path):

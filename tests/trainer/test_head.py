@@ -69,9 +69,9 @@ def test_the_rule_knows_the_number_of_classes_under_trainer_in_a_plain_loop_and_
     trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, optim="emonavi"))
     plain = EmoNavi([{"params": model.base_model.parameters()}, {"params": model.score.parameters(), "head": True}])
     for optimizer in (trainer.create_optimizer(), plain):
-        assert optimizer.control.classes == expected
+        assert optimizer.control.rate.classes == expected
         optimizer.restart()
-        assert optimizer.control.classes == expected
+        assert optimizer.control.rate.classes == expected
 
 
 def many_classes(classes):

@@ -23,7 +23,7 @@
 
 /* One over the divisor, then Move.for_kernels */
 typedef struct {
-    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, push, least; /* bfloat16 has no push */
+    float grad_factor, beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, momentum, least; /* bfloat16 has no momentum */
 } Scalars;
 
 enum { L1, SQUARES, SLOPE };
@@ -102,7 +102,7 @@ INLINE void update_wide(const Chunk *c, int words, const Scalars *s, int average
         const float w1 = s->keep * w[i] - FILTERED(STEP(m1, v1), g);
         if (averaged) lanes[i] += raw[i] * (w[i] - mean[i]), mean[i] = NEXT_MEAN(mean[i], w1);
         if (!lean) m[i] = m1;
-        w[i] = averaged ? w1 + s->push * (w1 - mean[i]) : w1, v[i] = v1;
+        w[i] = averaged ? w1 + s->momentum * (w1 - mean[i]) : w1, v[i] = v1;
     }
 }
 

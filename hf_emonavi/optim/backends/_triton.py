@@ -57,7 +57,7 @@ def measure(table, rows, chunks, sums, NARROW: tl.constexpr, ALIGNED: tl.constex
 @triton.jit(do_not_specialize=["rows", "phase_w", "phase_m", "phase_v", "phase_mean"])
 def update(
     table, rows, chunks, slopes, divisor_at,
-    beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, push, least,
+    beta1, rest1, beta2, rest2, eps, keep, lr, mean_weight, momentum, least,
     phase_w, phase_m, phase_v, phase_mean,
     NARROW: tl.constexpr, ALIGNED: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
@@ -78,7 +78,7 @@ def update(
     moved = mean + mean_weight * (w - mean)
     hashed = (((start // 2).to(tl.int32) + tl.arange(0, CHUNK) // 2) & 0x7FFF) * 0x2C1B3C6D
     hashed = (hashed ^ ((hashed >> 15) & 0x1FFFF)) * 0x297A2D39
-    _store(w_at, used, w + push * (w - moved), hashed + phase_w, NARROW)
+    _store(w_at, used, w + momentum * (w - moved), hashed + phase_w, NARROW)
     _store(m_at, has_m, m, hashed + phase_m, NARROW)
     _store(v_at, has_v, v, hashed + phase_v, NARROW)
     _store(mean_at, has_mean, moved, hashed + phase_mean, NARROW)

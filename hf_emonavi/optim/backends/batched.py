@@ -158,11 +158,11 @@ def _adam(columns: Columns, room: _Room, dither: rounding.Dither, move: Move) ->
         )
         if "average" in held and in_place:
             torch._foreach_lerp_(held["average"], held["weight"], move.average_weight)
-            if move.push:
-                torch._foreach_lerp_(held["weight"], held["average"], -move.push)
+            if move.momentum:
+                torch._foreach_lerp_(held["weight"], held["average"], -move.momentum)
         elif "average" in held:
             flat["average"].lerp_(flat["weight"], taken * move.average_weight)
-            if move.push:
-                flat["weight"].lerp_(flat["average"], taken * -move.push)
+            if move.momentum:
+                flat["weight"].lerp_(flat["average"], taken * -move.momentum)
         for key in () if in_place else flat:
             dither.write(piece[key], flat[key], key, start)

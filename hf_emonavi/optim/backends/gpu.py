@@ -134,7 +134,7 @@ def _check(device: torch.device) -> None:
     for dtype, keys in itertools.product((torch.float32, torch.bfloat16), layouts):
         ours, expected = _sample(dtype, keys, device), _sample(dtype, keys, "cpu")
         move = Move.of(ours, Control(steps=3), 2.0, Options("sens", filter_threshold=0.4))
-        move = replace(move, average_weight=0.25, push=0.125 * ("average" in keys))
+        move = replace(move, average_weight=0.25, momentum=0.125 * ("average" in keys))
         update(ours, replace(move, divisor=torch.full((), math.inf, dtype=torch.float64, device=device)))  # a veto
         sums = [measure(ours), update(ours, move)], [reference.measure(expected), reference.update(expected, move)]
         torch.testing.assert_close(*sums, rtol=1e-4, atol=1e-3, check_device=False)
