@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.quality import __main__ as command
-from benchmarks.quality import bench, cases, corpora, corruption, plan, results, tables, train
+from benchmarks.quality import bench, cases, corpora, corruption, parts, plan, results, tables, train
 from benchmarks.quality.cases import Case
 from benchmarks.quality.results import Job, Result, Score
 
@@ -67,20 +67,20 @@ def folders(tmp_path_factory):
 
 def test_the_command_fills_the_page_and_repeats_only_an_unfinished_run(folders, tmp_path, monkeypatch):
     monkeypatch.setitem(cases.SUITES, "tiny", (CHAT,))
-    monkeypatch.setattr(plan, "RATES", (6e-3, 3e-2))
-    page, saved = tmp_path / "page.md", tmp_path / "tiny.jsonl"
-    page.write_text("Before.\n<!-- language models -->\nstale\n<!-- /language models -->\nAfter.\n")
+    monkeypatch.setattr(plan, "RATES", (6e-3, 1.5e-2))
+    page, saved, name = tmp_path / "page.md", tmp_path / "tiny.jsonl", "tiny: language models"
+    page.write_text(f"Before.\n<!-- {name} -->\nstale\n<!-- /{name} -->\nAfter.\n")
     flags = ["tiny", f"--data={folders.data}", f"--models={folders.data}", f"--results={tmp_path}", f"--page={page}"]
-    command.main([*flags, "--stages", "sweep", "ours"])
+    command.main(flags)
     first, text = results.read(saved), page.read_text()
-    table = tables.language_models([CHAT], first)
-    assert f"Before.\n<!-- language models -->\n{table}\n<!-- /language models -->\nAfter.\n" in text
+    table = tables.losses([CHAT], first)
+    assert f"Before.\n<!-- {name} -->\n{table}\n<!-- /{name} -->\nAfter.\n" in text
     assert tables.MISSING not in table
-    assert first[Job("lm", "recipe")].last.loss < first[Job("lm", "start")].last.loss
+    assert first[Job("lm", "flag")].test.loss < first[Job("lm", "start")].test.loss
 
     lines = saved.read_text().splitlines()
     saved.write_text(saved.read_text()[:-20])
-    command.main([*flags, "--stages", "sweep", "ours"])
+    command.main(flags)
     assert len(saved.read_text().splitlines()) == len(lines) + 1
     assert results.read(saved) == first
     assert page.read_text() == text
@@ -88,7 +88,23 @@ def test_the_command_fills_the_page_and_repeats_only_an_unfinished_run(folders, 
 
 def test_scoring_on_the_way_equals_stopping_there(folders):
     whole, half = (train.run(replace(CHAT, steps=steps), Job("lm", "flag"), folders) for steps in (8, 4))
-    assert whole.earlier["4"] == half.last.loss != whole.last.loss
+    assert whole.earlier["4"] == half.test.loss != whole.test.loss
+
+
+def test_a_cut_vocabulary_keeps_the_logits_of_its_tokens(folders):
+    whole, cut = (bench.Bench(replace(CHAT, cut=on), folders) for on in (False, True))
+    theirs, ours = (made.fresh_model().eval()(**made.collate(made.test[:1])).logits for made in (whole, cut))
+    assert ours.shape[-1] < theirs.shape[-1]
+    torch.testing.assert_close(ours, theirs[..., cut.vocabulary])
+
+
+def test_every_part_names_development_cases_and_can_be_taken_out_and_put_back(folders):
+    for part in parts.WITHOUT.values():
+        assert set(part.cases) <= {case.name for case in cases.DEVELOPMENT}
+        with part.patched():
+            pass
+    before, without, after = (train.run(CHAT, Job("lm", way), folders).test for way in ("flag", "The average", "flag"))
+    assert before == after != without
 
 
 def test_the_score_is_the_models_own_loss(folders):
@@ -106,19 +122,20 @@ def test_rows_with_one_input_are_never_both_chosen_by_and_scored(folders):
 @pytest.mark.parametrize("case", [SEQ2SEQ, CLASSES], ids=lambda case: case.task)
 def test_adamw_lowers_the_loss(folders, case):
     start, trained = (train.run(case, Job(case.name, method, 1e-2, 1e-2), folders) for method in ("start", "adamw"))
-    assert trained.best.loss < start.last.loss
+    assert trained.test.loss < start.test.loss
 
 
-@pytest.mark.parametrize("best", [(1e-2 / 64, 0.0128 * 4), (1e-2, 0.0128), (8e-2, 0.0128 / 16)])
-def test_the_sweep_brackets_both_rates_by_the_validation_loss_alone(best):
+@pytest.mark.parametrize("best", [(1e-2 / 64, 9.6e-3 * 4, 0.9), (1e-2, 9.6e-3, 0.5), (8e-2, 9.6e-3 / 16, 0.5)])
+def test_the_sweep_finds_both_rates_and_beta1_by_the_mean_validation_loss_of_the_seeds(best):
     done = {}
-    while jobs := plan.pending([CLASSES], done, ["sweep"]):
-        rates = jobs[0].rate or 1, jobs[0].head_rate or 1
-        loss = sum(abs(math.log(rate / wanted)) for rate, wanted in zip(rates, best, strict=True))
-        done[jobs[0]] = Result(Score(-loss), Score(-loss), validation={"8": loss})
-    winner = plan.winner(CLASSES, done, plan.last)
-    assert (winner.rate, winner.head_rate) == best
-    assert {replace(winner, rate=winner.rate * 2), replace(winner, head_rate=winner.head_rate / 4)} <= done.keys()
+    while jobs := plan.pending([CLASSES], done, ["adamw"]):
+        job = jobs[0]
+        settings = job.rate or 1, job.head_rate or 1, job.beta1
+        loss = sum(abs(math.log(value / wanted)) for value, wanted in zip(settings, best, strict=True))
+        loss *= 3 if job.seed else -1  # the first seed alone would mislead
+        done[job] = Result(Score(-loss), validation=loss)
+    winner = plan.winner(CLASSES, done)
+    assert (winner.rate, winner.head_rate, winner.beta1) == best
 
 
 def test_bursts_spoil_only_their_batches_and_only_real_labels():

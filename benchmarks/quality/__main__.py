@@ -18,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.quality", description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--cases", nargs="+", help="only these")
-    parser.add_argument("--stages", nargs="*", choices=plan.STAGES, default=plan.STAGES, help="none trains nothing")
+    parser.add_argument(
+        "--stages", nargs="*", choices=plan.STAGES, help="by default the suite's own; none trains nothing"
+    )
     parser.add_argument(
         "--data", type=Path, default=Path("../shared/data"), help="laid out as docs/results/quality.md says"
     )
@@ -32,8 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cases, path = SUITES[args.suite], args.results / f"{args.suite}.jsonl"
     if unknown := set(args.cases or ()) - {case.name for case in cases}:
         parser.error(f"the {args.suite} suite has no case {', '.join(sorted(unknown))}")
+    stages = args.stages if args.stages is not None else ("ours", "parts" if args.suite == "development" else "adamw")
     chosen = [case for case in cases if not args.cases or case.name in args.cases]
-    while jobs := plan.pending(chosen, results.read(path), args.stages):
+    while jobs := plan.pending(chosen, results.read(path), stages):
         if not args.data.is_dir():
             parser.error(f"{args.data} is not a folder; give the data with --data")
         from benchmarks.quality import bench, train  # slow to import, and the tables need neither
@@ -41,10 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         case, start = next(case for case in cases if case.name == jobs[0].case), time.process_time()
         result = train.run(case, jobs[0], bench.Folders(args.data, args.models))
         results.append(path, jobs[0], result)
-        print(f"{jobs[0]}: {result.last.loss:.4f} in {time.process_time() - start:.0f} s", flush=True)
+        print(f"{jobs[0]}: {result.test.loss:.4f} in {time.process_time() - start:.0f} s", flush=True)
         gc.collect()  # Trainer's parts refer to each other
 
-    parts = {name: table(cases, results.read(path)) for name, table in tables.TABLES.items()}
+    parts = tables.of_suite(args.suite, cases, results.read(path))
     if args.page:
         page.fill(args.page, parts)
     else:

@@ -61,12 +61,13 @@ class Bench:
         if len(self.rows.train) < case.rows:
             raise ValueError(f"{case.name} needs {case.rows} rows of {case.data}, not {len(self.rows.train)}.")
         self.train, self.validation, self.test = ([e for row in rows for e in self._encode(row)] for rows in self.rows)
-        texts = corpora.unrelated_texts(folders.data, case.data)[:UNRELATED_ROWS] if case.is_language_model else []
+        texts = corpora.unrelated_texts(folders.data)[:UNRELATED_ROWS] if case.is_language_model else []
         self.unrelated = [tokens.pretraining_example(text, case, tokenizer) for text in texts]
+        self.vocabulary = self._cut_vocabulary() if case.cut else None
         whole_rows = case.task in ("classes", "regression")
         collator = transformers.DataCollatorWithPadding if whole_rows else transformers.DataCollatorForSeq2Seq
         self.collate = collator(tokenizer)
-        self._pretrained = self.load(self.source) if case.is_language_model else None
+        self._pretrained = self._shrunk(self.load(self.source)) if case.is_language_model else None
         self._reference: dict[tuple[int, int], Tensor] = {}
 
     def _encode(self, row: corpora.Row) -> list[Example]:
@@ -77,8 +78,29 @@ class Bench:
         labelled = (row for row in rows if (torch.tensor(self._encode(row)[0]["labels"]) != IGNORED).any())
         return [row for _, row in zip(range(count), labelled, strict=False)]
 
+    def _cut_vocabulary(self) -> list[int]:
+        """The tokens that occur. The examples are renumbered to match, and padded with the first."""
+        keys = ("input_ids", "labels") if self.case.is_language_model else ("input_ids",)
+        examples = [*self.train, *self.validation, *self.test, *self.unrelated]
+        kept = sorted({0, *(token for example in examples for key in keys for token in example[key])} - {IGNORED})
+        numbers = {token: number for number, token in enumerate(kept)} | {IGNORED: IGNORED}
+        for example in examples:
+            example.update({key: [numbers[token] for token in example[key]] for key in keys})
+        self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(0)
+        return kept
+
+    def _shrunk(self, model: Any) -> Any:
+        if self.vocabulary:
+            for table in {
+                layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer
+            }:
+                table.data[: len(self.vocabulary)] = table.data[self.vocabulary]
+            model.resize_token_embeddings(len(self.vocabulary))
+        return model
+
     def load(self, source: str) -> Any:
-        settings: dict[str, Any] = {"dtype": torch.bfloat16 if self.bf16 and self.case.lora_rank else torch.float32}
+        narrow = self.case.bf16_weights or (self.bf16 and self.case.lora_rank)
+        settings: dict[str, Any] = {"dtype": torch.bfloat16 if narrow else torch.float32}
         if DEVICE.type == "cpu" and self.bf16:
             settings["attn_implementation"] = "eager"  # the CPU's fused attention is slow to differentiate in bf16
         if not self.case.is_language_model:
@@ -88,7 +110,7 @@ class Bench:
         return model
 
     def fresh_model(self) -> Any:
-        model = self.load(self.source) if self._pretrained is None else copy.deepcopy(self._pretrained)
+        model = self._shrunk(self.load(self.source)) if self._pretrained is None else copy.deepcopy(self._pretrained)
         if not (rank := self.case.lora_rank):
             return model
         task = _CLASSES[self.case.task][1]
@@ -108,7 +130,7 @@ class Bench:
         else:
             logits = model(**inputs).logits[labels != IGNORED]
         labels = labels[labels != IGNORED]
-        answers = labels if self.case.is_language_model else logits.argmax(-1)
+        answers = labels if model.training else logits.argmax(-1)
         return functional.cross_entropy(logits.float(), labels, reduction="none"), answers, labels
 
     @torch.no_grad()
@@ -142,7 +164,10 @@ class Bench:
         if self.case.task == "preference" and examples is not self.unrelated:
             losses = self.row_losses(model, examples)
             return Score(float(losses.mean()), float((losses < math.log(2)).float().mean()))
-        losses, answers, labels = map(torch.cat, zip(*self._by_example(model, examples), strict=True))
+        found = self._by_example(model, examples)
+        losses, answers, labels = map(torch.cat, zip(*found, strict=True))
+        if self.case.exact:  # greedy decoding gives the reply exactly if each of its tokens is the likeliest
+            return Score(float(losses.mean()), sum(said.equal(wanted) for _, said, wanted in found) / len(found))
         if not self.names:
             return Score(float(losses.mean()))
         right, rare = (answers == labels).float(), labels != labels.mode().values

@@ -1,4 +1,4 @@
-"""What is trained. The rule's constants are chosen on `DEVELOPMENT`, and never on `REPORTED`."""
+"""What is trained. The rule is designed on `DEVELOPMENT`, and never on `REPORTED` or `LARGE`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,17 @@ class Case:
     rows: int
     batch: int
     steps: int
-    first_rate: float  # where the sweep starts; it moves on until its best rate has a neighbour on each side
+    first_rate: float  # where AdamW's sweep starts: the usual rate times a power of 2
     lora_rank: int = 0  # 0 trains every weight
     max_length: int = 128
     validation_rows: int = 48
     test_rows: int = 96
-    bf16: bool = True
-    bursts: bool = False  # also train with bursts of wrong labels
+    bf16: bool = False  # autocast, where the hardware has it
+    bf16_weights: bool = False  # the trained weights themselves are bf16
+    cut: bool = False  # the vocabulary is cut to the case's tokens, which makes a small model's step far shorter
+    exact: bool = False  # a prompt has one right reply, so the loss nears 0
+    bursts: bool = False  # some batches have wrong labels
+    first_head_rate: float = 9.6e-3
 
     @property
     def epochs(self) -> float:
@@ -34,61 +38,48 @@ class Case:
         return self.task in ("chat", "seq2seq", "preference")
 
 
-SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 PYTHIA_14, PYTHIA_31 = "EleutherAI/pythia-14m", "EleutherAI/pythia-31m"
-T5, FLAN_T5 = "google-t5/t5-small", "google/flan-t5-small"
-MINILM_6 = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_3 = "sentence-transformers/paraphrase-MiniLM-L3-v2"
-DISTILBERT = "distilbert/distilbert-base-uncased"
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
-_FEW = {"validation_rows": 12, "test_rows": 24}
-_SOME = {"validation_rows": 24, "test_rows": 64}
-_MANY = {"validation_rows": 192, "test_rows": 512}
+_FEW = {"validation_rows": 32, "test_rows": 64, "cut": True}
+_SOME = {"validation_rows": 64, "test_rows": 128, "cut": True}
+_MANY = {"validation_rows": 192, "test_rows": 512, "cut": True}
 
 # fmt: off
 REPORTED = (
-    Case("instruct", SMOL_CHAT, "chat", "e2e", 40, 1, 40, 1.6e-3, 16, validation_rows=16, test_rows=40),
-    Case("tools", SMOL, "chat", "taskmaster", 100, 2, 50, 1.6e-3, 16, **_SOME),
-    Case("360m", SMOL_360, "chat", "banking77-questions", 60, 2, 30, 8e-4, 16, validation_rows=24, test_rows=48),
-    Case("related-chats", DISTILGPT2, "chat", "oasst-paths", 120, 2, 60, 8e-4, 8, **_FEW),
-    Case("related-rows", DISTILGPT2, "chat", "e2e-related", 200, 4, 50, 1.6e-3, 8, **_SOME),
-    Case("batch-32", DISTILGPT2, "chat", "banking77-questions", 960, 32, 30, 3.2e-3, 16, max_length=24),
-    Case("long", PYTHIA_14, "chat", "banking77-questions", 2000, 1, 2000, 2e-4, 8, bf16=False, test_rows=192),
-    Case("ten-epochs", PYTHIA_31, "chat", "taskmaster", 40, 2, 200, 8e-4, 8, bf16=False, bursts=True, **_SOME),
-    Case("full", SMOL, "chat", "banking77-questions", 240, 8, 30, 2e-4, max_length=32),
-    Case("full-epochs", PYTHIA_31, "chat", "e2e", 100, 4, 75, 1e-4, bf16=False, bursts=True, **_SOME),
-    Case("t5", FLAN_T5, "seq2seq", "taskmaster", 160, 4, 40, 8e-4, **_SOME),
-    Case("dpo", DISTILGPT2, "preference", "banking77-pairs", 200, 4, 50, 8e-4, 8, max_length=32, test_rows=128),
-    Case("many-classes", MINILM_6, "classes", "banking77", 1280, 16, 80, 2e-4, max_length=24, bursts=True, **_MANY),
-    Case("few-classes", MINILM_6, "classes", "e2e-area", 160, 4, 120, 8e-4, 8, max_length=40, **_MANY),
-    Case("rare-class", MINILM_3, "classes", "banking77-transfers", 800, 4, 200, 1e-4, max_length=24, **_MANY),
-    Case("entities", MINILM_3, "entities", "wnut17", 960, 8, 120, 2e-4, max_length=48, **_MANY),
-    Case("regression", MINILM_3, "regression", "gsm8k-steps", 800, 8, 100, 1e-4, max_length=80, validation_rows=150,
-         test_rows=350),
+    Case("tool-calls", PYTHIA_31, "chat", "taskmaster", 200, 4, 100, 6e-4, 8, 64, exact=True, **_SOME),
+    Case("extraction", PYTHIA_14, "chat", "e2e-extraction", 400, 4, 200, 1.5e-4, 0, 64, exact=True, **_SOME),
+    Case("instructions", DISTILGPT2, "chat", "dolly", 96, 4, 24, 1.2e-3, 16, 40, **_FEW),
+    Case("maths", PYTHIA_31, "chat", "gsm8k", 120, 2, 60, 7.5e-5, 0, 112, **_FEW),
+    Case("preferences", PYTHIA_14, "preference", "pandalm", 160, 4, 40, 3e-4, 8, 80, 40, 96),
+    Case("intents", MINILM_3, "classes", "banking77", 640, 16, 80, 1.5e-4, 0, 16, first_head_rate=3.84e-2, **_MANY),
+    Case("food", MINILM_3, "classes", "e2e-food", 160, 4, 80, 6e-4, 8, 32, **_MANY),
+    Case("regression", MINILM_3, "regression", "e2e-facts", 320, 4, 80, 1.5e-4, 0, 40, **_MANY),
+    Case("entities", MINILM_3, "entities", "wnut17", 640, 8, 80, 3e-4, 0, 24, **_MANY),
+)
+
+# These need a GPU.
+LARGE = (
+    Case("1.7b", SMOL_1_7B, "chat", "dolly", 2400, 8, 300, 3e-4, 16, 384, 192, 512, bf16=True),
+    Case("1000-steps", SMOL_CHAT, "chat", "e2e-extraction", 4000, 8, 1000, 6e-4, 16, 160, 192, 384, exact=True),
+    Case("8000-tokens", SMOL_CHAT, "chat", "gsm8k", 2880, 40, 144, 1.2e-3, 16, 384, 160, 320, bf16=True),
+    Case("bf16-weights", SMOL_CHAT, "chat", "dolly", 4800, 16, 300, 1.5e-4, 0, 384, 192, 512, bf16_weights=True),
 )
 
 DEVELOPMENT = (
-    Case("dev-chat", SMOL_CHAT, "chat", "oasst-paths", 276, 4, 69, 4e-4, 16, max_length=256, **_FEW),
-    Case("dev-instruct", SMOL_CHAT, "chat", "gsm8k", 30, 1, 30, 4e-4, 16, max_length=256, **_FEW),
-    Case("dev-maths", PYTHIA_14, "chat", "gsm8k", 200, 2, 100, 1.6e-3, 16, bf16=False, **_FEW),
-    Case("dev-epochs", DISTILGPT2, "chat", "e2e", 48, 4, 144, 4e-4, 16, **_SOME),
-    Case("dev-full", PYTHIA_14, "chat", "banking77-questions", 300, 4, 225, 1e-4, bf16=False),
-    Case("dev-t5", T5, "seq2seq", "banking77", 400, 4, 100, 1.6e-3, max_length=32),
-    Case("dev-dpo", PYTHIA_14, "preference", "e2e-pairs", 400, 4, 100, 4e-4, 8, max_length=72, bf16=False),
-    Case("dev-classes", BERT_TINY, "classes", "banking77", 1000, 16, 188, 4e-4, max_length=24, **_MANY),
-    Case("dev-lora-classes", MINILM_3, "classes", "banking77", 1000, 8, 125, 8e-4, 8, max_length=24, **_MANY),
-    Case("dev-few", MINILM_3, "classes", "e2e-family", 400, 8, 150, 8e-4, 8, max_length=48, **_MANY),
-    Case("dev-rare", BERT_TINY, "classes", "banking77-cards", 1000, 2, 500, 1e-4, max_length=24, **_MANY),
-    Case("dev-rare-minilm", MINILM_3, "classes", "banking77-cash", 800, 4, 200, 1e-4, max_length=24, **_MANY),
-    Case("dev-many", MINILM_3, "classes", "banking77", 1600, 16, 100, 2e-4, max_length=24, **_MANY),
-    Case("dev-distilbert", DISTILBERT, "classes", "banking77", 800, 16, 50, 1e-4, max_length=24, **_MANY),
-    Case("dev-entities", BERT_TINY, "entities", "wnut17", 1600, 8, 200, 4e-4, max_length=48, **_MANY),
-    Case("dev-regression", BERT_TINY, "regression", "e2e-facts", 800, 8, 200, 4e-4, max_length=48, **_MANY),
+    Case("labels", PYTHIA_14, "chat", "banking77", 480, 6, 500, 6e-4, 8, 32, exact=True, **_MANY),
+    Case("labels-full", PYTHIA_14, "chat", "banking77", 480, 6, 500, 1.5e-4, 0, 32, exact=True, **_MANY),
+    Case("chat", PYTHIA_14, "chat", "dolly", 400, 4, 100, 3e-4, 16, 40, **_SOME),
+    Case("eight-epochs", PYTHIA_14, "chat", "banking77-questions", 128, 4, 256, 3.75e-5, 0, 24, **_SOME),
+    Case("bursts", PYTHIA_14, "chat", "e2e", 400, 4, 100, 1.5e-4, 0, 64, bursts=True, **_SOME),
+    Case("many-classes", BERT_TINY, "classes", "banking77", 1280, 16, 160, 3e-4, 0, 24, **_MANY),
+    Case("few-classes", BERT_TINY, "classes", "e2e-area", 400, 8, 150, 3e-4, 0, 40, **_MANY),
+    Case("rare-class", BERT_TINY, "classes", "banking77-transfers", 1200, 4, 300, 1.5e-4, 0, 24, 192, 1536, cut=True),
 )
 # fmt: on
 
-SUITES = {"reported": REPORTED, "development": DEVELOPMENT}
+SUITES = {"reported": REPORTED, "large": LARGE, "development": DEVELOPMENT}

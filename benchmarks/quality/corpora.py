@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 # A text and its target; a chat's turns; a prompt with a chosen and a rejected reply; or words and their tags.
 Row = tuple[Any, ...]
 
-LONGEST_TOOL_TEXT = 130  # characters
+LONGEST_TOOL_TEXT, LONGEST_PROMPT = 130, 260  # characters
 
 
 class Parts(NamedTuple):
@@ -82,11 +82,36 @@ def _reversed(rows: list[Row]) -> list[Row]:
     return [(target, source) for source, target in rows]
 
 
-def _pairs(rows: list[Row]) -> list[Row]:
-    """A prompt's own reply is preferred to that of another prompt."""
-    chance = random.Random(0)
-    others = ([other for source, other in chance.sample(rows, min(len(rows), 32)) if source != row[0]] for row in rows)
-    return [(*row, other[0]) for row, other in zip(rows, others, strict=True)]
+def _fact(facts: str, name: str) -> str:
+    return found[1] if (found := re.search(rf"{name}\[(.*?)\]", facts)) else "unknown"
+
+
+def _extracted(facts: str) -> str:
+    return "; ".join(_fact(facts, name) for name in ("name", "near"))
+
+
+def dolly(folder: Path) -> Parts:
+    """Instructions that come with no passage."""
+
+    def rows(file: str) -> list[list[Row]]:
+        records = _records(folder / f"dolly/{file}.jsonl")
+        return [[(row["instruction"].strip(), row["output"].strip())] for row in records if not row["input"]]
+
+    return _parts(rows("train"), rows("test"))
+
+
+def pandalm(folder: Path) -> Parts:
+    """Pairs of replies that people judged."""
+
+    def groups(file: str) -> list[list[Row]]:
+        by_prompt: dict[str, list[Row]] = {}
+        for row in _records(folder / f"pandalm-pairs/{file}.jsonl"):
+            if len(row["prompt"]) <= LONGEST_PROMPT:
+                by_prompt.setdefault(row["prompt"], []).append((row["prompt"], row["chosen"], row["rejected"]))
+        return list(by_prompt.values())
+
+    parts = _parts(groups("train"), groups("test"))
+    return parts._replace(train=_shuffled(parts.train))
 
 
 def _rare(folder: Path, intents: str) -> Parts:
@@ -108,17 +133,10 @@ def taskmaster(folder: Path) -> Parts:
     return parts._replace(train=_shuffled(parts.train))
 
 
-def _paths(message: dict[str, Any]) -> Iterator[Row]:
-    for rest in [path for reply in message["replies"] for path in _paths(reply)] or [()]:
-        yield message["text"].strip(), *rest
-
-
-def oasst_paths(folder: Path) -> Parts:
-    """Every path of a tree that ends in a reply, so that rows share their openings."""
-    trees = [list(_paths(record["prompt"])) for record in _records(folder / "oasst/en_100_tree.jsonl")]
-    trees = [[path for path in paths if len(path) % 2 == 0] for paths in trees]
-    first_replies = [list(dict.fromkeys(path[:2] for path in paths if len(path[0]) < 300)) for paths in trees[70:]]
-    return _parts(trees[:70], first_replies)
+def _texts(message: dict[str, Any]) -> Iterator[str]:
+    for reply in message["replies"]:
+        yield reply["text"].strip()
+        yield from _texts(reply)
 
 
 def wnut17(folder: Path) -> Parts:
@@ -131,28 +149,22 @@ def wnut17(folder: Path) -> Parts:
 
 READERS: dict[str, Callable[[Path], Parts]] = {
     "gsm8k": gsm8k,
-    "gsm8k-steps": lambda folder: gsm8k(folder).map(lambda rows: [(q, float(a.count("\n"))) for q, a in rows]),
     "banking77": banking77,
     "banking77-questions": lambda folder: banking77(folder).map(_reversed),
-    "banking77-pairs": lambda folder: banking77(folder).map(_reversed).map(_pairs),
-    "banking77-cards": lambda folder: _rare(folder, "^card_(arrival|delivery|linking|not_working)"),
-    "banking77-cash": lambda folder: _rare(folder, "cash_withdrawal"),
     "banking77-transfers": lambda folder: _rare(folder, "^(cancel|declined|failed|pending)_transfer"),
     "e2e": e2e,
-    "e2e-related": e2e_related,
-    "e2e-pairs": lambda folder: e2e(folder).map(_pairs),
-    "e2e-family": lambda folder: _e2e_facts(folder, lambda facts: str(re.findall(r"familyFriendly\[(\w+)", facts))),
-    "e2e-area": lambda folder: _e2e_facts(folder, lambda facts: str(re.findall(r"area\[(\w+)", facts))),
+    "e2e-extraction": lambda folder: _e2e_facts(folder, _extracted),
+    "e2e-area": lambda folder: _e2e_facts(folder, lambda facts: _fact(facts, "area")),
+    "e2e-food": lambda folder: _e2e_facts(folder, lambda facts: _fact(facts, "food")),
     "e2e-facts": lambda folder: _e2e_facts(folder, lambda facts: float(facts.count("["))),
     "taskmaster": taskmaster,
-    "oasst-paths": oasst_paths,
+    "dolly": dolly,
+    "pandalm": pandalm,
     "wnut17": wnut17,
 }
 
 
-def unrelated_texts(folder: Path, data: str) -> list[str]:
-    """Prose of another kind than the case's, on which to measure forgetting."""
-    if data.startswith("oasst"):
-        return [question for question, _ in gsm8k(folder).test]
-    replies = dict.fromkeys(path[1] for path in oasst_paths(folder).train)
-    return _shuffled([text for text in replies if len(text.split()) >= 50])
+def unrelated_texts(folder: Path) -> list[str]:
+    """Prose that no case trains on, on which to measure forgetting."""
+    trees = _records(folder / "oasst/en_100_tree.jsonl")
+    return _shuffled([text for tree in trees for text in _texts(tree["prompt"]) if len(text.split()) >= 50])

@@ -12,12 +12,11 @@ from typing import Any
 @dataclass(frozen=True)
 class Job:
     case: str
-    method: str  # "start", "adamw", "flag", "recipe", or options of ours as in `optim_args`
+    method: str  # "start", "adamw", "flag", or a key of `parts.WITHOUT`
     rate: float | None = None
     head_rate: float | None = None
-    beta1: float | None = None
+    beta1: float = 0.9
     seed: int = 0
-    bursts: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,9 @@ class Score:
 
 @dataclass(frozen=True)
 class Result:
-    last: Score  # on the test rows
-    best: Score  # on the test rows, at the step with the lowest validation loss
+    test: Score
+    validation: float | None = None  # the loss that AdamW's settings are picked by
     unrelated: float | None = None
-    validation: dict[str, float] = field(default_factory=dict)  # by step
     earlier: dict[str, float] = field(default_factory=dict)  # the test loss by step
     hardware: str = ""
 
@@ -44,8 +42,8 @@ class Result:
 Results = dict[Job, Result]
 
 
-def _result(last: dict[str, float], best: dict[str, float], **rest: Any) -> Result:
-    return Result(Score(**last), Score(**best), **rest)
+def _result(test: dict[str, float], **rest: Any) -> Result:
+    return Result(Score(**test), **rest)
 
 
 def read(path: Path) -> Results:

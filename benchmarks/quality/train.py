@@ -5,23 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import tempfile
-from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from benchmarks.quality import recipe
+from benchmarks.quality import parts
 from benchmarks.quality.bench import DEVICE, DPO_BETA, HAS_BF16, Bench, Folders
 from benchmarks.quality.cases import Case
 from benchmarks.quality.corruption import Bursts
 from benchmarks.quality.results import Job, Result, Score
-from hf_emonavi.trainer import TrainingFailed, guide
+from hf_emonavi.control.rate import MEAN_WEIGHT, OUTLIER
+from hf_emonavi.trainer import TrainingFailed
 
 WARMUP = 0.1  # of AdamW's run
-CHECKPOINTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of AdamW's run, among which validation rows pick the best
-EARLIER = (1 / 4, 1 / 2, 3 / 4)  # of our run, at which it is scored on the way
+EARLIER = (1 / 2, 3 / 4)  # of our run, at which it is scored on the way
 
 _bench = functools.lru_cache(maxsize=1)(Bench)
 
@@ -37,47 +36,29 @@ def _trained(model: Any) -> dict[str, torch.Tensor]:
 
 
 class Watch(TrainerCallback):
-    """Scores what a run stopped at each of some steps would leave, and keeps the best of those before the last."""
+    """Scores what a run stopped at each of some steps would leave."""
 
-    def __init__(self, bench: Bench, examples: list[Any], shares: tuple[float, ...]) -> None:
-        self.bench, self.examples = bench, examples
-        self.steps = {round(share * bench.case.steps) for share in shares}
+    def __init__(self, bench: Bench, shares: tuple[float, ...]) -> None:
+        self.bench, self.steps = bench, {round(share * bench.case.steps) for share in shares}
         self.losses: dict[str, float] = {}
-        self.best: dict[str, torch.Tensor] = {}
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
         if state.global_step in self.steps:
             optimizer.eval()
-            loss = self.bench.score(model, self.examples).loss
-            if loss < min(self.losses.values(), default=math.inf):
-                kept = _trained(model) if state.global_step < state.max_steps else {}
-                self.best = {name: weight.detach().clone() for name, weight in kept.items()}
-            self.losses[str(state.global_step)] = loss
+            self.losses[str(state.global_step)] = self.bench.score(model, self.bench.test).loss
 
 
-class Guiding(TrainerCallback):
-    """The recipes' guide, for tasks that are trained here under a stock Trainer."""
+class OutlierClip(TrainerCallback):
+    """For AdamW beside a head: the clipping that EmoNAVI has there, at 10 times the usual norm and at least at 1."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench, rows = bench, guide.rows_to_watch(bench.case.batch)
-        self.examples = bench.validation[: rows * len(bench.validation) // len(bench.rows.validation)]
+    def __init__(self) -> None:
+        self.usual = 0.0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
-        def measure() -> torch.Tensor:
-            optimizer.eval()
-            return self.bench.row_losses(model, self.examples)
-
-        self.guide = guide.Guide(optimizer.optimizer, measure, guide.BATCHES)
-
-    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if state.global_step == 0:
-            self.guide.after(0)
-
-    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self.guide.after(state.global_step)
-
-    def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self.guide.finish(state.global_step, lowest=False)
+    def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
+        limit = max(1.0, OUTLIER * self.usual)
+        norm = float(torch.nn.utils.clip_grad_norm_(_trained(model).values(), limit, foreach=True))
+        weight = max(2 / (state.global_step + 2), MEAN_WEIGHT)
+        self.usual = math.sqrt((1 - weight) * self.usual**2 + weight * (min(norm, limit) if self.usual else norm) ** 2)
 
 
 def _adamw(model: Any, job: Job) -> torch.optim.Optimizer:
@@ -85,7 +66,7 @@ def _adamw(model: Any, job: Job) -> torch.optim.Optimizer:
     head = [weight for name, weight in weights.items() if job.head_rate and "classifier" in name]
     body = [weight for name, weight in weights.items() if not (job.head_rate and "classifier" in name)]
     groups = [{"params": body, "lr": job.rate}, {"params": head, "lr": job.head_rate or job.rate}]
-    return torch.optim.AdamW(groups, betas=(0.9 if job.beta1 is None else job.beta1, 0.999), weight_decay=0, fused=True)
+    return torch.optim.AdamW(groups, betas=(job.beta1, 0.999), weight_decay=0, fused=True)
 
 
 def build_trainer(bench: Bench, model: Any, job: Job, folder: str, **settings: Any) -> Any:
@@ -123,43 +104,33 @@ def build_trainer(bench: Bench, model: Any, job: Job, folder: str, **settings: A
             loss = bench.losses(model, inputs)[0].mean()
             return (loss, {}) if return_outputs else loss
 
-    classes = len(bench.names) or len(bench.tokenizer)
-    collate = Bursts(bench.collate, classes, job.seed) if job.bursts else bench.collate
+    classes = len(bench.names or bench.vocabulary or bench.tokenizer)
+    collate = Bursts(bench.collate, classes, job.seed) if case.bursts else bench.collate
     arguments = TrainingArguments(folder, **settings)
     return LabelledOnly(model, arguments, collate, bench.train, bench.validation, optimizers=optimizers)
 
 
 def run(case: Case, job: Job, folders: Folders) -> Result:
     bench = _bench(case, folders)
-    if job.method == "recipe" and case.task in recipe.TASKS:
-        return _scored(bench, recipe.train(bench, job.seed))
     transformers.set_seed(job.seed)
     model = bench.fresh_model()
+    watch = Watch(bench, EARLIER if job.method == "flag" and case.is_language_model and case.lora_rank else ())
+    callbacks: list[TrainerCallback] = [watch]
+    part = parts.WITHOUT.get(job.method, parts.Part())
+    settings: dict[str, Any] = {"optim": "emonavi", "optim_args": part.optim_args}
     if job.method == "adamw":
-        watch, settings = Watch(bench, bench.validation, CHECKPOINTS), {"warmup_steps": WARMUP}
-    else:
-        on_the_way = job == Job(case.name, "flag", seed=job.seed) and case.is_language_model and case.lora_rank
-        watch = Watch(bench, bench.test, EARLIER if on_the_way else ())
-        settings = {"optim": "emonavi", "optim_args": "" if job.method in ("flag", "recipe") else job.method}
+        settings = {"warmup_steps": WARMUP, "max_grad_norm": float(case.is_language_model)}
+        callbacks += [] if case.is_language_model else [OutlierClip()]
     if job.method != "start":
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, part.patched():
             trainer = build_trainer(bench, model, job, folder, **settings)
             trainer.remove_callback(PrinterCallback)
-            trainer.add_callback(Guiding(bench) if job.method == "recipe" else watch)
+            for callback in callbacks:
+                trainer.add_callback(callback)
             try:
                 trainer.train()
             except TrainingFailed:
-                return Result(Score(math.inf), Score(math.inf), math.inf, hardware=hardware())
-    result = _scored(bench, model)
-    if job.method != "adamw":
-        return replace(result, earlier=watch.losses)
-    if watch.best:
-        model.load_state_dict(watch.best, strict=False)
-        result = replace(result, best=bench.score(model, bench.test))
-    return replace(result, validation=watch.losses)
-
-
-def _scored(bench: Bench, model: Any) -> Result:
-    score = bench.score(model, bench.test)
+                return Result(Score(math.inf), math.inf, hardware=hardware())
+    validation = bench.score(model, bench.validation).loss if job.method == "adamw" else None
     unrelated = bench.score(model, bench.unrelated).loss if bench.unrelated else None
-    return Result(score, score, unrelated, hardware=hardware())
+    return Result(bench.score(model, bench.test), validation, unrelated, watch.losses, hardware())
