@@ -51,7 +51,7 @@ def test_other_optimizers_train_as_without_the_package(tmp_path, monkeypatch):
         )
 
     wrapped = run()
-    for name in ("create_optimizer", "_inner_training_loop"):
+    for name in ("create_optimizer", "train"):
         monkeypatch.setattr(Trainer, name, getattr(Trainer, name).__wrapped__)
     monkeypatch.setattr(
         Trainer, "get_optimizer_cls_and_kwargs", staticmethod(Trainer.get_optimizer_cls_and_kwargs.__wrapped__)
