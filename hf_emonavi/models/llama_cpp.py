@@ -35,7 +35,7 @@ class Server:
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         with contextlib.closing(http.client.HTTPConnection(LOOPBACK, self.port)) as connection:
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
         if response.status != http.HTTPStatus.OK:

@@ -93,7 +93,7 @@ def _compare(llama: LlamaCpp, whole: BaseModel, files: dict[str, Path], chat: bo
     rows = "held-out" if Path(whole.name, EXAMPLES).is_file() else "made-up"
     table = [[f"{len(examples)} {rows} examples", "loss", "exact match", "size"]]
     table.append(["before the export", f"{statistics.fmean(expected):.4f}"])
-    means, mismatch = [], None
+    means, mismatch = list[float](), None
     for kind, file in files.items():
         with llama.serving(file, max(examples["length"]) + 1) as server:
             losses, right = zip(*map(server.score, examples), strict=True)

@@ -53,6 +53,7 @@ def merge(args: argparse.Namespace) -> None:
             base, remark, mismatch = _merge_adapters(args, records, folder.staging)
         else:
             base, remark, mismatch = None, _merge_models(args, folder.staging), None
+        (folder.staging / EXAMPLES).unlink(missing_ok=True)  # They served the check, and a merge is for passing on.
         system_prompt.save_default(folder.staging, record.system, args.trust_remote_code)
         terms = (f"{weight:.4g} × {card.last_part(run)}" for run, weight in zip(args.runs, args.weights, strict=True))
         summary = f"The weighted sum of {', '.join(terms)}{remark}."

@@ -37,7 +37,7 @@ class Expected:
     def mismatch(self, folder: Path, model: Any, task: Task, precision: str, trust_remote_code: bool) -> str | None:
         """How the files differ. `model` has been loaded from them."""
         saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        texts = self.tokenizer.batch_decode(self.examples["input_ids"][:])
+        texts = self.tokenizer.batch_decode(self.examples["input_ids"][:], clean_up_tokenization_spaces=False)
         ours, theirs = (
             (without_default(one.chat_template), one(texts, text_target=texts, verbose=False).data)
             for one in (self.tokenizer, saved)

@@ -55,8 +55,7 @@ class Trained:
 
     @property
     def needs_fp32(self) -> bool:
-        """A regression's head may add an offset so large that 16 bits would round away the answer."""
-        return isinstance(self.task, Regression) and takes_offset(self.base.skeleton(self.task))
+        return needs_fp32(self.base, self.task)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -106,6 +105,11 @@ class Trained:
                 return base
         logger.warning(GONE, "base", name)
         return None
+
+
+def needs_fp32(base: BaseModel, task: Task) -> bool:
+    """A regression's trained head may add an offset so large that 16 bits would round away the answer."""
+    return isinstance(task, Regression) and takes_offset(base.skeleton(task))
 
 
 def open_trained(name: str | Path, base_name: str | None = None, trust_remote_code: bool = False) -> Trained:

@@ -18,6 +18,7 @@ from hf_emonavi.errors import UserError
 from hf_emonavi.models import adapted, adapters, blocks, frozen, stopping, vision
 from hf_emonavi.models.base import in_four_bits
 from hf_emonavi.models.fused_lora import streamline_adapters
+from hf_emonavi.runs.trained import needs_fp32
 from hf_emonavi.tasks.heads import Labelling
 from hf_emonavi.training import standardising
 from hf_emonavi.training.job import Job
@@ -31,12 +32,14 @@ def build_model(job: Job, checkpoint: Path | None = None) -> Any:
     options, base = job.options, job.base
     lora = options if isinstance(options, LoraOptions) else None
     _check_room(job, lora)
-    dtype = getattr(torch, weights_dtype(options.dtype, lora is not None, job.args.mixed_precision))
+    has_head = isinstance(job.task, Labelling) and job.task.has_trained_head(base.config)
+    exact = (has_head or job.earlier_adapter) and needs_fp32(base, job.task)
+    dtype = getattr(torch, weights_dtype(options.dtype, lora is not None, "no" if exact else job.args.mixed_precision))
     extra = _four_bits(job, lora, dtype) if lora and lora.load_in_4bit else {}
     extra["attn_implementation"] = options.attn_implementation
     model, fresh = base.load(job.task, _is_whole(job, checkpoint), dtype=dtype, **extra)
     heads = job.task.heads(model, fresh)
-    if fresh and isinstance(job.task, Labelling) and job.task.has_trained_head(base.config) and not job.earlier_adapter:
+    if fresh and has_head and not job.earlier_adapter:
         counts = base.config.num_labels, len(job.task.labels)
         logger.warning("The trained head has %d outputs and the data needs %d, so a new one takes its place.", *counts)
     stopping.settle_generation(model, job.stop_ids(), int(column(job.corpus.train, "length").max()))

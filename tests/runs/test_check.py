@@ -57,6 +57,7 @@ def test_a_fold_whose_files_are_another_model_fails_and_keeps_them(recipes, tmp_
 def test_a_fold_of_any_task_is_checked_even_with_no_held_out_rows(recipes, tmp_path, task):
     run = recipes(max_steps=1, **tasks.files(tmp_path, task))
     recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "with")
+    assert not (tmp_path / "with/emonavi_examples.json").exists()
     (run / "emonavi_examples.json").unlink()
     recipes.other("merge", run, "--fold", "--output_dir", tmp_path / "without")
 

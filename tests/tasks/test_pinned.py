@@ -1,4 +1,7 @@
-"""The losses of every task through both recipes, as release 0.5.0 gave them. AdamW keeps them apart from our rule."""
+"""The losses of every task through both recipes. AdamW keeps them apart from our rule.
+
+They are as release 0.5.0 gave them, except a regression's, whose labels it did not standardise.
+"""
 
 import pytest
 

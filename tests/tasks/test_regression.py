@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from hf_emonavi.models.units import Units
 from hf_emonavi.training import job
 from tests.support import tasks, tiny
-from tests.support.runs import history, run_the_cards_example
+from tests.support.runs import history, run_the_cards_example, stage_flags
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 3e-3, "max_steps": 6, "logging_steps": 1}
 
@@ -63,6 +63,8 @@ def test_years_keep_their_digits_in_bf16(recipes, tmp_path):
     exact = recipes(out="exact", **flags(tmp_path, "distilbert", 2017, 3))
     run = recipes(bf16=True, **flags(tmp_path, "distilbert", 2017, 3))
     assert result(run) == pytest.approx(result(exact), rel=0.1)
+    more = recipes(out="more", adapter=run, bf16=True, **flags(tmp_path, "distilbert", 2017, 3))
+    assert result(more, "base_loss") == pytest.approx(result(run), rel=0.03)
     recipes.other("merge", run, "--fold", "--dtype", "bfloat16", "--output_dir", tmp_path / "whole", status=1)
     assert "Leave out --dtype" in recipes.messages
 
@@ -91,6 +93,14 @@ def test_a_trained_head_goes_on_from_its_own_answers(recipes, tmp_path, kind, re
     given |= {"adapter" if recipe == "lora" else "model_name_or_path": first}
     second = recipes(recipe, **given | {"train_file": tiny.write_rows(tmp_path / "more.jsonl", rows(32, 2, 2018, 2))})
     assert result(second, "base_loss") == pytest.approx(result(first), rel=0.01)
+
+
+def test_a_stacked_stage_goes_on_from_the_last_ones_answers(recipes, tmp_path):
+    given = {key: str(value) for key, value in flags(tmp_path, "gpt2", 2017, 3).items() if key not in ADAM}
+    stages = [{"name": name, "method": "lora"} for name in ("one", "two")]
+    run = recipes(**stage_flags(recipes, stages, **given), model_name_or_path=None)
+    assert result(run / "two", "base_loss") == pytest.approx(result(run / "one"), rel=0.01)
+    assert stock_loss(run / "two", rows(7, 1, 2017, 3)) == pytest.approx(result(run / "two"), rel=0.01)
 
 
 def test_a_head_that_was_trained_in_other_units_is_moved_to_the_labels(recipes, tmp_path):
