@@ -123,7 +123,6 @@ def test_a_run_that_began_on_raw_labels_goes_on_with_them(recipes, tmp_path, mon
 
 
 def test_a_result_that_loses_to_the_mean_is_not_called_better(recipes, tmp_path):
-    given = flags(tmp_path, "distilbert", 0, 1)
-    given["eval_file"] = tiny.write_rows(tmp_path / "far.jsonl", rows(7, 1, -50, 1))
-    run = recipes("full", **given | {"max_steps": 3})
+    run = recipes("full", **flags(tmp_path, "llama", 2, 1) | {"max_steps": 2, "learning_rate": 3e-4})
+    assert result(run) < result(run, "base_loss")
     assert "no better than always giving the mean" in result(run, "verdict")
