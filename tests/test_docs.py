@@ -28,8 +28,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = {CHAT_MODEL: "llama", "distilbert/distilbert-base-uncased": "distilbert", "google/flan-t5-small": "t5"}
-# The guides that go on from the README's run, and those that need several processes or a Trainer of the reader's.
-AFTER_A_RUN, TESTED_APART = ("evaluating", "serving"), ("distributed", "trainer")
+# The guides that go on from the README's run, and those that need several processes, llama.cpp or the reader's Trainer.
+AFTER_A_RUN, TESTED_APART = ("evaluating", "serving"), ("distributed", "export", "trainer")
 
 
 def blocks(page, language=r"\w+"):
@@ -161,7 +161,7 @@ def test_the_reference_has_every_flag(capsys):
     assert {
         entry.name for entry in dataclasses.fields(options.LayeredOptions)
     } | options.CHANGED_DEFAULTS.keys() <= recipes
-    for command in ("data", "eval", "generate", "chat", "merge", "report", "finish"):
+    for command in ("data", "eval", "generate", "chat", "merge", "report", "finish", "export"):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
         assert flags_in(capsys.readouterr().out) <= commands | (recipes if command in ("data", "eval") else set())

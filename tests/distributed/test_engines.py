@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM
 from hf_emonavi.trainer import find_optimizer
 from tests import launch, tiny
 from tests.distributed import worker
-from tests.trainer.test_auto_stop import Mean, plateau_rows
-from tests.trainer.test_average import interrupted, reloaded
+from tests.support.trainers import Mean, interrupted, plateau_rows, reloaded
 
 pytestmark = pytest.mark.processes
 each_engine = pytest.mark.parametrize("engine", launch.ENGINES)

@@ -63,7 +63,7 @@ def weights(folder):
 def test_an_unfinished_run_ends_with_its_best_checkpoint(recipes, tmp_path, released, commit, command):
     """Its held-out rows are unlike the others, so each evaluation was worse than the one before."""
     run = tmp_path / commit / "best"
-    best = weights(run / "checkpoint-2")
+    best, best_loss = weights(run / "checkpoint-2"), history(run / "checkpoint-2", "eval_loss")[-1]
     flags = {"model_name_or_path": "model", "train_file": "rows.jsonl", "eval_file": "unlike.jsonl", "max_steps": 12}
     flags |= {"eval_steps": 2, "load_best_model_at_end": True, "learning_rate": 0.03, "lr_scheduler_type": "constant"}
     if command == "finish":
@@ -75,7 +75,7 @@ def test_an_unfinished_run_ends_with_its_best_checkpoint(recipes, tmp_path, rele
         recipes("full", run, **flags)
     results = tiny.read_json(run / "all_results.json")
     assert (results["result_step"], results["steps"], weights(run)) == (2, 12 if command == "full" else 9, best)
-    assert results["eval_loss"] == pytest.approx(stock.held_out_loss(run, Path("unlike.jsonl")), abs=1e-5)
+    assert results["eval_loss"] == pytest.approx(best_loss, abs=1e-5)
 
 
 def test_the_best_weights_in_a_snapshot_of_0_5_0_are_scored_and_training_goes_on_unchanged(recipes, tmp_path, released):

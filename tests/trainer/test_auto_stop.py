@@ -7,6 +7,7 @@ import torch
 
 from hf_emonavi.trainer import card_section
 from tests import tiny
+from tests.support.trainers import Mean, plateau_rows
 
 
 def overfitting(folder, **given):
@@ -40,21 +41,6 @@ def test_the_stop_says_why_and_survives_resume(tmp_path, caplog, resume_at):
     resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{resume_at or step}"))
     assert (resumed.state.global_step, card_section(resumed)) == (step, card_section(straight))
     assert torch.equal(tiny.weights(resumed.model), tiny.weights(straight.model))
-
-
-class Mean(torch.nn.Module):
-    """Learns the mean of its inputs, and then can do no better."""
-
-    def __init__(self):
-        super().__init__()
-        self.guess = torch.nn.Parameter(torch.zeros(64))
-
-    def forward(self, x):
-        return {"loss": (x - self.guess).square().mean()}
-
-
-def plateau_rows():
-    return [{"x": row} for row in 3 + torch.randn(8000, 64, generator=torch.Generator().manual_seed(0))]
 
 
 def test_the_training_loss_alone_stops_a_run_with_a_checkpoint(tmp_path):

@@ -2,19 +2,11 @@
 
 import pytest
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, EarlyStoppingCallback, GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers import EarlyStoppingCallback, GPTNeoXConfig, GPTNeoXForCausalLM
 
 from hf_emonavi.trainer import find_optimizer
 from tests import tiny
-
-
-def reloaded(folder, lora):
-    return (
-        PeftModel.from_pretrained(tiny.model(lora, adapter=False), folder)
-        if lora
-        else AutoModelForCausalLM.from_pretrained(folder)
-    )
+from tests.support.trainers import interrupted, reloaded
 
 
 def evaluations(made):
@@ -116,17 +108,6 @@ def test_an_interrupted_trainer_resumes_itself_exactly(tmp_path):
         made.train()
     made.train(resume_from_checkpoint=True)
     assert torch.equal(tiny.weights(made.model), tiny.weights(tiny.trained(tmp_path).model))
-
-
-def interrupted(folder, **given):
-    def interrupt(state, control, **_):
-        if state.global_step == 3:
-            raise KeyboardInterrupt
-
-    made = tiny.trainer(folder, callbacks=[tiny.at("on_step_end", interrupt)], **given)
-    with pytest.raises(KeyboardInterrupt):
-        made.train()
-    return made
 
 
 def test_weights_that_are_loaded_after_an_interruption_are_the_ones_evaluated_and_saved(tmp_path):

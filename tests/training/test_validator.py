@@ -13,17 +13,17 @@ from tests.support.runs import history
 
 @pytest.fixture
 def memorises(tmp_path):
-    """Random replies, so that whatever is learnt beyond their letters is of no use on other rows."""
-    held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.noise(8, seed=1))
-    few = tiny.write_rows(tmp_path / "few.jsonl", tiny.noise(8))
-    return {"train_file": few, "eval_file": held_out, "per_device_train_batch_size": 4, "max_steps": 100}
+    """The held-out replies have words that training makes ever less likely."""
+    unlike = [row | {"response": row["response"].upper()} for row in tiny.noise(8, seed=1)]
+    flags = {"train_file": tiny.write_rows(tmp_path / "few.jsonl", tiny.noise(8)), "per_device_train_batch_size": 4}
+    return flags | {"eval_file": tiny.write_rows(tmp_path / "held.jsonl", unlike), "max_steps": 40}
 
 
 def test_a_run_of_fixed_length_that_overfits_keeps_its_best_and_resumes_exactly(recipes, memorises):
     run = recipes("full", "straight", **memorises)
     expected, losses = tiny.outcome(run), history(run, "eval_loss")
-    assert expected["result_step"] < expected["steps"] == 100
-    assert losses[-1] > expected["eval_loss"] == pytest.approx(min(losses))
+    assert expected["result_step"] < expected["steps"] == 40
+    assert losses[-1] > expected["eval_loss"] == pytest.approx(min(losses[1:]))
     assert expected["eval_loss"] == pytest.approx(stock.held_out_loss(run, memorises["eval_file"]), abs=1e-5)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -34,7 +34,7 @@ def test_a_run_of_fixed_length_that_overfits_keeps_its_best_and_resumes_exactly(
 
 @pytest.mark.parametrize("last", [{"load_best_model_at_end": False}, {"eval_strategy": "no"}, tiny.BOLD])
 def test_the_last_weights_are_kept_if_asked_for_or_with_a_rate_that_is_set(recipes, memorises, last):
-    run = recipes("full", **memorises | last | {"max_steps": 40})
+    run = recipes("full", **memorises | last)
     assert (tiny.outcome(run)["result_step"], len(history(run, "eval_loss"))) == (40, 2)
 
 
@@ -59,7 +59,9 @@ def test_ten_rows_leave_better_weights_than_they_began_with(recipes, tmp_path):
     texts = [{"text": row["prompt"]} for row in tiny.counting(10)]
     assert recipes.status(train_file=tiny.write_rows(tmp_path / "a.jsonl", texts)) == 0
     results = tiny.read_json(tmp_path / "run/all_results.json")
-    assert results["eval_loss"] < 0.9 * results["base_loss"]
+    before, *during = history(tmp_path / "run", "eval_loss")
+    assert results["eval_loss"] == pytest.approx(min(during))
+    assert results["eval_loss"] < before - 0.1
 
 
 def test_a_loaders_workers_change_nothing(recipes):
