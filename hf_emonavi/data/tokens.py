@@ -96,11 +96,10 @@ class Encoder:
                 if ids:
                     yield ids, labels, replies
                 ids, labels, replies, text, marker = [], [], 0, "", ""
-            asked = self._ids(prompt[len(text) :], marker)
-            both = self._ids(prompt[len(text) :] + reply, marker)
+            asked, both = self._ids([prompt[len(text) :], prompt[len(text) :] + reply], marker)
             # A token may span the end of the prompt, but at inference the prompt is tokenized alone.
             clean = both[: len(asked)] == asked
-            answered = both[len(asked) :] if clean else self._ids(reply, str(self.tokenizer.eos_token))
+            answered = both[len(asked) :] if clean else self._ids([reply], str(self.tokenizer.eos_token))[0]
             ids += asked + answered
             labels += [IGNORED] * len(asked) + answered
             labels[0] = IGNORED
@@ -109,10 +108,11 @@ class Encoder:
         if ids:
             yield ids, labels, replies
 
-    def _ids(self, text: str, after: str) -> list[int]:
-        """The tokens of a text that follows a marker, if any: tokenizing starts afresh at each."""
-        ids = self.tokenizer(after + text, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return list(ids["input_ids"][1 if after else 0 :])
+    def _ids(self, texts: list[str], after: str) -> list[list[int]]:
+        """The tokens of texts that follow a marker, if any: tokenizing starts afresh at each."""
+        marked = [after + text for text in texts]
+        encoded = self.tokenizer(marked, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [ids[1 if after else 0 :] for ids in encoded["input_ids"]]
 
     def text(self, text: str) -> list[Example]:
         """All of it is learned, in pieces if it is long. Nothing predicts a piece's first token, so pieces overlap."""

@@ -15,7 +15,7 @@ from transformers.trainer_utils import SaveStrategy
 from hf_emonavi.data.batches import shared_opening
 from hf_emonavi.data.corpus import Corpus
 from hf_emonavi.data.examples import column
-from hf_emonavi.data.split import Split, in_proportion
+from hf_emonavi.data.split import FEWEST, Split, in_proportion
 from hf_emonavi.errors import UserError
 from hf_emonavi.trainer import is_emonavi, resolve
 from hf_emonavi.trainer.settings import parse_optim_args
@@ -136,7 +136,7 @@ def plan_schedule(
     interval = epoch_steps if given.get("eval_strategy") == "epoch" else given.get("eval_steps")
     if validation_size is None:
         asked = interval or given.get("eval_on_start")
-        validation_size = len(corpus.held_out) if asked else round(1.5 * split.size(len(corpus.train)))
+        validation_size = len(corpus.held_out) if asked else max(FEWEST, round(1.5 * split.size(len(corpus.train))))
         if keeps != "best" and not asked and args.max_steps > 0:
             validation_size = min(validation_size, GUARDING_BATCHES * batch_rows)
     rows = _sample(corpus, validation_size, split)
