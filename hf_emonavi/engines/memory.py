@@ -1,4 +1,4 @@
-"""Estimate the memory of a pass through the model, and choose the passes that fit."""
+"""Estimate the memory of a micro-batch, and choose the size that fits."""
 
 import math
 import os
@@ -15,13 +15,13 @@ from hf_emonavi.training.chunks import MOST_LOGITS
 GB = 1e9
 USABLE = 0.9  # The rest of the free memory is for fragments and the libraries' workspaces.
 LOGIT_BYTES = 14  # A logit in half precision, then in fp32, its log-probability and its gradient.
-MOST_TOKENS = {"cpu": 4096}  # Larger passes are no faster there.
-EFFICIENT_TOKENS = 1024  # A smaller pass leaves a GPU idle for longer than checkpointing takes.
+MOST_TOKENS = {"cpu": 4096}  # Larger micro-batches are no faster there.
+EFFICIENT_TOKENS = 1024  # A smaller micro-batch leaves a GPU idle for longer than checkpointing takes.
 
 
 @dataclass(frozen=True)
 class Plan:
-    tokens: int  # The most in one pass, unless a single row is longer.
+    tokens: int  # The most in a micro-batch, unless a single row is longer.
     checkpointing: bool
 
 
@@ -67,7 +67,7 @@ def choose(
     chunked: bool,
     checkpointing: bool | None,
 ) -> Plan:
-    """Several passes cost nothing, and checkpointing a third more work, so it is chosen only for want of room."""
+    """Several micro-batches cost nothing, and checkpointing a third more work, so it is chosen only for want of room."""
     room = USABLE * free - chunk_bytes(device)
     if checkpointing is None:
         wanted = longest if device.type == "cpu" else max(longest, EFFICIENT_TOKENS)

@@ -23,7 +23,7 @@ SECONDS_PER_LINE = 20  # In a log file, between two lines that have no new held-
 BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {elapsed} gone, {desc}{remaining} left"
 SHOWN_END = 60
 # A run that stops by itself usually takes about this long. One that is past that goes on for a while longer.
-LIKELY_EPOCHS, LIKELY_STEPS, OVERRUN = 4, 100, 1.3
+LIKELY_EPOCHS, LIKELY_STEPS, OVERRUN = 3, 150, 1.3
 
 
 def show_plan(job: Job, model: Any) -> None:

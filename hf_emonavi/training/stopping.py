@@ -9,8 +9,8 @@ from hf_emonavi.training.scores import Ratio, Scores
 
 CLEARLY = 0.75  # Of the 95% margin, so 1.5 standard errors. One row alone, however far it moves, makes exactly 1.
 PATIENCE = 1.5  # The gain is counted since the run was this many times shorter.
-LOSS_GAIN = 0.005  # The least that is worth going on for, as a share of the loss,
-DOUBT_GAIN, LEAST_DOUBT_GAIN = 0.1, 0.002  # or of the doubt, but no less than this.
+LOSS_GAIN, MEASURE_GAIN = 0.005, 0.02  # The least that is worth going on for, as a share of each.
+NOTICED_ROWS = 280  # A fall in the doubt is worth it if it is the standard error of a test with so many rows.
 FALLEN = 0.98  # Of the loss at the start.
 SLOW_START = 64  # The steps that a run gets to begin to learn.
 EARLIEST = (12, 500)  # No run stops within its first epoch, or the nearest number of steps in this range.
@@ -68,13 +68,21 @@ def reason_to_stop(history: Sequence[Point], epoch_steps: int) -> str | None:
     earliest = min(max(epoch_steps, EARLIEST[0]), EARLIEST[1])
     if not earlier or now.step < (earliest if has_fallen else max(earliest, SLOW_START)):
         return None
-    if now.doubt is not None:
-        then, best = (min((p.doubt for p in part if p.doubt is not None), default=1.0) for part in (earlier, trained))
-        settled = then - best < max(DOUBT_GAIN * best, LEAST_DOUBT_GAIN)
-        return f"the held-out answers have hardly improved since step {earlier[-1].step}" if settled else None
+    if now.measure is not None:
+        settled = f"the held-out answers have hardly improved since step {earlier[-1].step}"
+        return None if _answers_improve(earlier, trained) else settled
     then, best = (min(point.loss for point in part) for part in (earlier, trained))
     if then - best >= LOSS_GAIN * best:
         return None
     if now.loss > (1 + LOSS_GAIN) * best:
         return f"the held-out loss has risen from {best:.4g} to {now.loss:.4g}"
     return f"the held-out loss has improved by under {LOSS_GAIN:.1%} since step {earlier[-1].step}"
+
+
+def _answers_improve(earlier: Sequence[Point], trained: Sequence[Point]) -> bool:
+    measured = [[point for point in part if point.measure is not None] for part in (earlier, trained)]
+    if not measured[0]:
+        return True
+    then, best = (max(point.measure or 0 for point in part) for part in measured)
+    doubted, least = (min(point.doubt or 0 for point in part) for part in measured)
+    return best - then > MEASURE_GAIN * abs(best) or doubted - least > math.sqrt(least * (1 - least) / NOTICED_ROWS)
