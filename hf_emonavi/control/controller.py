@@ -113,15 +113,14 @@ def learn(control: Control, loss: float, sums: Sums, automatic: bool, options: O
 
 
 def _goes_by_peak(control: Control) -> bool:
-    """Whether a loss has fallen through 0 from a clear start. Its size then stands in for the loss."""
+    """Whether a loss has fallen through 0 from a clear start. Half of that start then stands in for the loss."""
     return control.signed and control.rate.peak > 0
 
 
 def _learn_signed(control: Control, sums: Sums, options: Options) -> Rate:
-    found = control.rate
-    if not control.signed:  # this is the first negative loss; an early one is a policy gradient's, hovering around 0
-        found = rate.afresh(found) if control.signal.count >= SIGNED_AFTER else Rate(classes=found.classes)
-    return rate.learn(found, found.peak, sums, options) if found.peak > 0 else found
+    if not control.signed and control.signal.count < SIGNED_AFTER:  # a policy gradient's loss, hovering around 0
+        return Rate(classes=control.rate.classes)
+    return rate.learn(control.rate, control.rate.peak / 2, sums, options) if control.rate.peak > 0 else control.rate
 
 
 def after_held_out(control: Control, loss: float) -> Control:
@@ -168,10 +167,7 @@ def clip_limit(control: Control, options: Options) -> float:
     """The longest that the next gradient may be."""
     if options.max_grad_norm != "auto":
         return options.max_grad_norm or math.inf
+    if options.lr is not None or not rate.is_classifier(control.rate):
+        return USUAL_CLIP
     # A rare class has the longest gradients, so to cut those is to weigh it down. Only outliers are cut.
-    classifier = options.lr is None and rate.is_classifier(control.rate)
-    return (
-        max(USUAL_CLIP, rate.OUTLIER * math.hypot(*(group.l2 for group in control.rate.groups.values())))
-        if classifier
-        else USUAL_CLIP
-    )
+    return max(USUAL_CLIP, rate.OUTLIER * math.hypot(*(group.l2 for group in control.rate.groups.values())))

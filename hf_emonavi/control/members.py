@@ -13,10 +13,6 @@ class Member:
     elementwise: bool = False  # it treats each entry by itself, and so can be sharded
     defaults: dict[str, Any] = field(default_factory=dict)  # under either preset
 
-    @property
-    def small(self) -> bool:
-        return self.defaults.items() >= _SMALL.items()
-
 
 _SMALL = {"average": False}  # a member that is chosen for its memory keeps no copy of the weights unasked
 _SIGNS = {**_SMALL, "betas": (0.9, 0.99)}

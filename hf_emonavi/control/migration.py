@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from hf_emonavi.control.controller import Control
-from hf_emonavi.control.rate import BODY, HEAD, MANY_CLASSES, MEMORY, GroupRate
+from hf_emonavi.control.rate import BODY, BODY_LENGTH, HEAD, MANY_CLASSES, MEMORY, GroupRate
 
 Record = TypeVar("Record", bound=Any)
 
@@ -29,12 +29,13 @@ def from_format_5(control: dict[str, Any]) -> dict[str, Any]:
     """Formats 3 and 4 differ only in what is dropped. The sum of squares is that of a run whose gradient was steady."""
     old = control["rate"]
     steps = MEMORY * (1 - (1 - 1 / MEMORY) ** old["count"])
-    unknown = {"wanted": 0.0, "l2": 0.0, "last": 0.0}  # the next gradient gives them
+
+    def group(value: float, size: float, **_: float) -> dict[str, float]:
+        l2 = size * (old.get("stride") or value / BODY_LENGTH)  # before format 4, what keeps a classifier's rate
+        return {"value": value, "wanted": 0.0, "l1": size, "l2": l2, "squares": steps * size**2, "last": size}
+
     rate = {
-        "groups": {
-            name: {"value": group["value"], "l1": group["size"], "squares": steps * group["size"] ** 2, **unknown}
-            for name, group in old["groups"].items()
-        },
+        "groups": {name: group(**saved) for name, saved in old["groups"].items()},
         "count": old["count"],
         "loss": old["level"],
         "unseen": old["level"],

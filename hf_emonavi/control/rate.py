@@ -21,11 +21,13 @@ FIRST_STEPS = 4  # whose mean loss is where the run started
 MEAN_WEIGHT = 0.02  # the least weight of a step in the running means
 OUTLIER = 10.0  # a value above this many times its running mean
 
+UNPROVEN_RATE = 1e-3  # the highest while no loss has been won. An unmarked new head makes the gradient look small
 PROGRESS = 5.0  # the weight of the loss's fall from its peak, beside the peak itself
 MEMORY = 400  # steps, of the sum of squares. From then on the average alone takes out the noise
 SHORTEST_EPOCH = 32  # steps
 MOST_NOISE = 0.3  # the κ above which c falls
-STEERING = 0.1  # the most that log c moves in a step, and the weight of a step in κ
+STEERING = 0.1  # the most that log c moves in a step
+NOISE_WEIGHT = 0.1  # of a step in κ
 MOST_AIM, UNAVERAGED_AIM = 5.0, 1.0  # times the loss; the second is for a run with no average
 
 BODY_LENGTH = 0.08  # of a step beside a head, as a 2-norm
@@ -78,7 +80,8 @@ def _repeats(rate: Rate, options: Options) -> int:
 
 def _by_progress(rate: Rate, group: GroupRate, options: Options) -> float:
     """AdaGrad's rate, with the loss that has been won standing in for the distance to go."""
-    adagrad = (rate.peak + PROGRESS * (rate.peak - rate.unseen)) / scalar.sqrt(group.squares)
+    root = scalar.sqrt(group.squares)
+    adagrad = min(rate.peak / root, UNPROVEN_RATE) + PROGRESS * (rate.peak - rate.unseen) / root
     limit = (MOST_AIM if options.average else UNAVERAGED_AIM) * rate.unseen / group.l1
     brake = 1 + (_repeats(rate, options) * rate.unseen / rate.peak) ** 2
     return min(rate.steering * adagrad, limit) / brake / len(rate.groups)
@@ -139,7 +142,7 @@ def learn(rate: Rate, loss: float, sums: Sums, options: Options) -> Rate:
 
 def _steer(rate: Rate, slope: float) -> Rate:
     """c falls while the weights stray so far from their average that this causes much of the loss."""
-    noise = rate.noise + STEERING * (max(-2, min(slope, 2)) - rate.noise)  # a quadratic's slope is at most 2
+    noise = rate.noise + NOISE_WEIGHT * (max(-2, min(slope, 2)) - rate.noise)  # a quadratic's slope is at most 2
     # At a minimum κ is 0 too, and longer steps would only leave it.
     at_minimum = all(OUTLIER * group.last < group.l1 for group in rate.groups.values())
     turn = STEERING * max(-1, min(1 - noise / MOST_NOISE, 0 if at_minimum else 1))

@@ -32,7 +32,7 @@ class Block:
     states: list[State] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)  # this process's part of each parameter
     grads: list[Tensor] = field(default_factory=list)
-    directions: list[Tensor] = field(default_factory=list)  # where they are worked out before the backend's pass
+    directions: list[Tensor] = field(default_factory=list)  # where they are worked out before the backend's sweep
 
     def add(self, param: Tensor, state: State, weight: Tensor, grad: Tensor) -> None:
         self.params.append(param)

@@ -28,7 +28,7 @@ def toward(old: Tensor, new: Tensor, share: float) -> Tensor:
 
 
 def times(x: Tensor, factor: float | Tensor) -> Tensor:
-    """A scalar may be a tensor with a tangent. A plain 1 is spared its pass."""
+    """A scalar may be a tensor with a tangent. A plain 1 is spared its sweep."""
     return x * factor if isinstance(factor, Tensor) or factor != 1 else x
 
 
@@ -103,7 +103,7 @@ class Adam(Direction):
 
 
 class Matrix(Direction):
-    """`matrix.py` works it out, and advances its buffers, before a backend's pass. Every process keeps those whole."""
+    """`matrix.py` works it out, and advances its buffers, before a backend's sweep. Every process keeps those whole."""
 
     buffers = ("exp_avg", "column_sq")
     counter = "step"

@@ -12,7 +12,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from hf_emonavi.control.members import MEMBERS
-from hf_emonavi.control.rate import STEERING
+from hf_emonavi.control.rate import NOISE_WEIGHT
 from hf_emonavi.errors import UserError
 from hf_emonavi.tangent.short_run import SWEPT, Course, Probed, ShortRun
 from hf_emonavi.trainer import is_emonavi, resolve
@@ -72,7 +72,7 @@ def smoothed_slopes(course: Course) -> list[float]:
     """The exact counterpart of κ: the slope of each step's loss, relative to the loss and smoothed as κ is."""
     smoothed = [0.0]
     for slope, loss in zip(course.loss_slopes, course.losses, strict=True):
-        smoothed.append(smoothed[-1] + STEERING * ((slope / loss if loss else 0.0) - smoothed[-1]))
+        smoothed.append(smoothed[-1] + NOISE_WEIGHT * ((slope / loss if loss else 0.0) - smoothed[-1]))
     return smoothed[1:]
 
 

@@ -17,7 +17,7 @@ from hf_emonavi.control.rate import Rate, Sums
 
 def gradient(size=1.0, slope=0.0, **others):
     """The body's, of this 2-norm, and those of other rate groups."""
-    norms = {name: (100 * l2, l2) for name, l2 in {"body": size, **others}.items()}
+    norms = {name: (2000 * l2, l2) for name, l2 in {"body": size, **others}.items()}
     return Sums(norms, math.hypot(size, *others.values()), slope)
 
 
@@ -53,13 +53,13 @@ def labels(steps):
 
 def test_the_rate_holds_up_while_the_loss_on_rows_seen_before_nears_zero():
     losses = labels(1000)
-    found = rates(losses, gradient(10.0, slope=0.05), epoch=125)
+    found = rates(losses, gradient(slope=0.05), epoch=125)
     assert losses[-1] < losses[125] / 100
     assert found[-1] > found[125] / 4
 
 
 def test_with_the_brake_off_the_rate_follows_the_training_loss_down_to_a_close_fit():
-    found = rates(labels(1000), gradient(10.0, slope=0.05), epoch=125, brake=False)
+    found = rates(labels(1000), gradient(slope=0.05), epoch=125, brake=False)
     assert found[-1] < found[125] / 100
 
 
@@ -70,7 +70,7 @@ def test_a_run_that_has_won_more_of_its_loss_takes_longer_steps():
 
 def test_the_rate_starts_small_peaks_early_and_then_levels_off():
     found = rates([2.0] * 3000)
-    assert found[0] < max(found) / 100
+    assert found[0] < max(found) / 10
     assert found.index(max(found)) < 10
     assert found[100] > 1.5 * found[1500] and found[1500] == pytest.approx(found[-1], rel=0.02)
 
@@ -82,6 +82,11 @@ def test_without_an_average_it_goes_on_falling():
 
 def test_a_quieter_gradient_as_from_a_larger_batch_gets_a_higher_rate():
     assert rates([2.0] * 50, gradient(0.5))[-1] == pytest.approx(2 * rates([2.0] * 50)[-1])
+
+
+def test_a_tiny_gradient_gets_no_rate_that_would_wreck_a_model_until_the_loss_falls():
+    level, fallen = (rates([4.0] * 4 + [last] * 50, gradient(0.01))[-1] for last in (4.0, 2.0))
+    assert level <= 1e-3 < fallen / 10
 
 
 def test_a_layer_that_falls_silent_does_not_lengthen_the_steps():
@@ -165,7 +170,7 @@ def test_the_rate_of_a_head_does_not_rise_as_its_gradient_falls():
 
 
 def test_a_named_rate_group_beside_a_head_has_a_rate_of_its_own():
-    sums = replace(WITH_HEAD, norms={**WITH_HEAD.norms, "adapter": (10.0, 1.0)})
+    sums = replace(WITH_HEAD, norms={**WITH_HEAD.norms, "adapter": (200.0, 1.0)})
     last = follow([2.0] * 20, sums)[-1]
     assert value(last, "adapter") == pytest.approx(10 * value(last))
 
@@ -205,7 +210,9 @@ def test_a_loss_of_zero_gives_a_rate_of_zero_and_the_rule_recovers():
 def test_a_loss_that_hovers_around_zero_gets_the_fallback_rate_and_one_that_falls_through_it_does_not():
     chance = random.Random(0)
     assert rates([1e-8, 1e-8, *(chance.gauss(0, 1e-8) for _ in range(50))])[-1] == Options().fallback_lr
-    assert rates([2.0] * 4 + [0.1] * 20 + [-1.0] * 50)[-1] == pytest.approx(rates([2.0] * 50)[-1])
+    assert rates([2.0] * 4 + [0.1] * 20 + [-1.0] * 500)[-1] == pytest.approx(
+        rates([2.0] * 4 + [1.0] * 520)[-1], rel=0.01
+    )
 
 
 def test_beside_a_head_only_outliers_are_clipped_unless_a_limit_or_a_rate_was_set():

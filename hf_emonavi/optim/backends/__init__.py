@@ -1,4 +1,4 @@
-"""The code that passes over the weights, and the choice among it."""
+"""The code that sweeps over the weights, and the choice among it."""
 
 from __future__ import annotations
 

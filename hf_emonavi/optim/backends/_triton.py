@@ -1,4 +1,4 @@
-"""The two passes as Triton kernels, each one launch for any number of tensors. `gpu.py` is the only caller.
+"""The two sweeps as Triton kernels, each one launch for any number of tensors. `gpu.py` is the only caller.
 
 `table` is `Block.table`. bfloat16 is handled as int16 bits, as in the CPU kernel, so that both round alike.
 """
