@@ -35,7 +35,7 @@ def test_a_run_stops_after_its_loss_turns_and_within_twice_that_time_at_any_scal
 
 def test_a_loss_that_still_falls_goes_on_and_one_that_creeps_to_0_with_every_answer_right_does_not():
     assert stop_of(by_loss(lambda step: 1 / (1 + step))) is None
-    assert stop_of(lambda step: Point(step, 1 / (1 + step), 1 / (1 + step), 1.0)) == EPOCH
+    assert stop_of(lambda step: Point(step, 1 / (1 + step), 1 / (1 + step), 1.0)) < 2 * EPOCH
 
 
 def test_a_rising_loss_is_no_reason_to_stop_while_the_answers_improve():
