@@ -29,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--page", type=Path, help="a Markdown page to put the tables in, such as docs/results/quality.md"
     )
+    parser.add_argument("--plot", type=Path, help="of the development suite, such as docs/reference/rule.png")
     args = parser.parse_args(arguments)
 
     cases, path = SUITES[args.suite], args.results / f"{args.suite}.jsonl"
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.collect()  # Trainer's parts refer to each other
 
     parts = tables.of_suite(args.suite, cases, results.read(path))
+    if args.plot:
+        page.plot(args.plot, results.read(path))
     if args.page:
         page.fill(args.page, parts)
     else:

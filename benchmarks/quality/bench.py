@@ -109,8 +109,10 @@ class Bench:
         model.config.use_cache = False
         return model
 
-    def fresh_model(self) -> Any:
-        model = self._shrunk(self.load(self.source)) if self._pretrained is None else copy.deepcopy(self._pretrained)
+    def fresh_model(self, spare: bool = True) -> Any:
+        """Without `spare` it takes the loaded model itself, which halves the memory, and so can be called only once."""
+        model = self._shrunk(self.load(self.source)) if self._pretrained is None else self._pretrained
+        model = copy.deepcopy(model) if spare and model is self._pretrained else model
         if not (rank := self.case.lora_rank):
             return model
         task = _CLASSES[self.case.task][1]

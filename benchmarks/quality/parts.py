@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
+from benchmarks.quality.results import Job
 from hf_emonavi.control import rate
 
 RATE = rate.__name__
@@ -40,7 +41,7 @@ WITHOUT = {
     "The brake": Part(("eight-epochs",), "brake=False"),
     "The matrix direction": Part(("labels", "chat", "many-classes"), "direction=adam"),
     "Momentum from the average": Part(("labels-full", "bursts"), patches={f"{RATE}.MOST_MOMENTUM": 0.0}),
-    "The average": Part(("chat", "few-classes"), patches={f"{RATE}.average_weight": lambda step: 1.0}),
+    "The average": Part(("labels", "chat", "few-classes"), patches={f"{RATE}.average_weight": lambda step: 1.0}),
     "The gain": Part(("bursts",), "alpha=0"),
     "Waiting out a burst": Part(("bursts",), patches={"hf_emonavi.control.signal.RAISED": math.inf}),
     "A classifier's two policies": Part(("many-classes", "few-classes"), "head_rate=False"),
@@ -49,4 +50,8 @@ WITHOUT = {
         ("rare-class",), patches={f"{RATE}._never_rising": lambda rate, group, wanted: wanted}
     ),
     "Clipping only outliers": Part(("rare-class",), "max_grad_norm=1"),
+}
+PLOTTED = {
+    "The rule": Job("labels", "flag"),
+    "If it went by the training loss": Job("labels", "The loss on unseen rows"),
 }

@@ -37,6 +37,7 @@ class Result:
     unrelated: float | None = None
     earlier: dict[str, float] = field(default_factory=dict)  # the test loss by step
     hardware: str = ""
+    course: list[list[float]] = field(default_factory=list)  # now and then: the step, the training loss and the rate
 
 
 Results = dict[Job, Result]

@@ -128,6 +128,7 @@ def of_suite(suite: str, cases: Sequence[Case], results: Results) -> dict[str, s
     if suite == "development":
         found["parts"] = worth(cases, results)
     else:
+        cases = [case for case in cases if plan.winner(case, results)]
         found["language models"] = losses([case for case in cases if case.is_language_model], results)
         found["others"] = losses([case for case in cases if not case.is_language_model], results)
         found |= {table.__name__: table(cases, results) for table in (answers, steps, forgetting)}

@@ -36,13 +36,18 @@ def _trained(model: Any) -> dict[str, torch.Tensor]:
 
 
 class Watch(TrainerCallback):
-    """Scores what a run stopped at each of some steps would leave."""
+    """Scores what a run stopped at each of some steps would leave, and notes the course of a run of `parts.PLOTTED`."""
 
-    def __init__(self, bench: Bench, shares: tuple[float, ...]) -> None:
+    def __init__(self, bench: Bench, shares: tuple[float, ...], plotted: bool) -> None:
+        self.plotted = plotted
         self.bench, self.steps = bench, {round(share * bench.case.steps) for share in shares}
         self.losses: dict[str, float] = {}
+        self.course: list[list[float]] = []
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
+        if self.plotted and (state.global_step < 10 or state.global_step % 5 == 0):
+            found = optimizer.optimizer.control.rate.loss, optimizer.optimizer.telemetry()["step_size"]
+            self.course.append([state.global_step, *(float(f"{value:.3g}") for value in found)])
         if state.global_step in self.steps:
             optimizer.eval()
             self.losses[str(state.global_step)] = self.bench.score(model, self.bench.test).loss
@@ -114,7 +119,8 @@ def run(case: Case, job: Job, folders: Folders) -> Result:
     bench = _bench(case, folders)
     transformers.set_seed(job.seed)
     model = bench.fresh_model()
-    watch = Watch(bench, EARLIER if job.method == "flag" and case.is_language_model and case.lora_rank else ())
+    on_the_way = job.method == "flag" and case.is_language_model and case.lora_rank
+    watch = Watch(bench, EARLIER if on_the_way else (), job in parts.PLOTTED.values())
     callbacks: list[TrainerCallback] = [watch]
     part = parts.WITHOUT.get(job.method, parts.Part())
     settings: dict[str, Any] = {"optim": "emonavi", "optim_args": part.optim_args}
@@ -133,4 +139,4 @@ def run(case: Case, job: Job, folders: Folders) -> Result:
                 return Result(Score(math.inf), math.inf, hardware=hardware())
     validation = bench.score(model, bench.validation).loss if job.method == "adamw" else None
     unrelated = bench.score(model, bench.unrelated).loss if bench.unrelated else None
-    return Result(bench.score(model, bench.test), validation, unrelated, watch.losses, hardware())
+    return Result(bench.score(model, bench.test), validation, unrelated, watch.losses, hardware(), watch.course)
