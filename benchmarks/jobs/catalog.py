@@ -91,6 +91,7 @@ JOBS = {
         *("classes", ENCODER, "full", "accuracy"),
         _drawn(*DOLLY, (FEW, None), lambda row: {"text": row["instruction"], "label": row["category"]}),
         ((2e-4, 16), (1e-4, 16), (4e-4, 16), (2e-4, 8)),
+        development=True,
     ),
     "entities": Job(
         *("entities", ENCODER, "full", "entity F1"),

@@ -36,10 +36,8 @@ def section(optimizer: EmoNavi, schedule: str, stopped: bool) -> str:
         f"- Weights: {'the running average of the run' if optimizer.options.average else 'not averaged'}",
         f"- Steps left out: {control.skips.total}",
     ]
-    if optimizer.should_stop:
-        lines.append(
-            f"- {'Stopped automatically' if stopped else 'Ran on after the stop signal'}: {optimizer.stop_reason}"
-        )
+    if stopped and optimizer.should_stop:
+        lines.append(f"- Stopped automatically: {optimizer.stop_reason}")
     return "\n".join([HEADING, "", "Trained with EmoNAVI, by the `hf-emonavi` package.", "", *lines, ""])
 
 

@@ -1,7 +1,7 @@
 """Which of two evaluations is the better, and when more training is not worth its time. Only numbers, no model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ CLEARLY = 0.75  # Of the 95% margin, so 1.5 standard errors. One row alone, howe
 PATIENCE = 1.5  # The gain is counted since the run was this many times shorter.
 LOSS_GAIN, MEASURE_GAIN = 0.005, 0.02  # The least that is worth going on for, as a share of each.
 NOTICED_ROWS = 280  # A fall in the doubt is worth it if it is the standard error of a test with so many rows.
+MEMORISED, MEMORISING_EPOCHS = 0.2, 3  # A loss on training rows, as a share of the held-out one, and from when on.
 FALLEN = 0.98  # Of the loss at the start.
 SLOW_START = 64  # The steps that a run gets to begin to learn.
 EARLIEST = (12, 500)  # No run stops within its first epoch, or the nearest number of steps in this range.
@@ -60,8 +61,11 @@ def is_clearly_worse(new: Scores, best: Scores) -> bool:
     return _clear_change(new.loss, best.loss) > 0 or math.isnan(new.loss.mean)
 
 
-def reason_to_stop(history: Sequence[Point], epoch_steps: int) -> str | None:
-    """What the last third of the run has gained is more than the next would, so that decides."""
+def reason_to_stop(history: Sequence[Point], epoch_steps: int, training_loss: Callable[[], float]) -> str | None:
+    """What the last third of the run has gained is more than the next would, so that decides.
+
+    A measure on few rows goes on finding gains by chance. So a run also ends when its rows have nothing left to teach.
+    """
     now, trained = history[-1], [point for point in history if point.step]
     earlier = [point for point in trained if point.step * PATIENCE <= now.step]
     has_fallen = min(point.loss for point in history) < FALLEN * history[0].loss
@@ -69,6 +73,8 @@ def reason_to_stop(history: Sequence[Point], epoch_steps: int) -> str | None:
     if not earlier or now.step < (earliest if has_fallen else max(earliest, SLOW_START)):
         return None
     if now.measure is not None:
+        if now.step >= MEMORISING_EPOCHS * epoch_steps and training_loss() < MEMORISED * now.loss:
+            return "the model has learnt its training rows by heart"
         settled = f"the held-out answers have hardly improved since step {earlier[-1].step}"
         return None if _answers_improve(earlier, trained) else settled
     then, best = (min(point.loss for point in part) for part in (earlier, trained))

@@ -17,11 +17,13 @@ from hf_emonavi.runs import checkpoints
 from hf_emonavi.runs.evaluation import Evaluation
 from hf_emonavi.runs.records import BEST, VALIDATION
 from hf_emonavi.training import stopping
+from hf_emonavi.training.answers import spread
 from hf_emonavi.training.job import Job
 from hf_emonavi.training.scores import Scores
 from hf_emonavi.training.scoring import Scorer
 from hf_emonavi.training.stopping import Point
 
+TRAINING_SAMPLE = 32
 IN_REACH = 0.2  # Below this share of right answers, as in open chat, the loss is the better guide.
 
 
@@ -95,7 +97,7 @@ class Validator:
                 on_first(lambda: shutil.rmtree(self._work / str(earlier.step)))
         state.history = sorted([*state.history, Point.of(step, self._deciding(scores))], key=lambda point: point.step)
         if schedule.stopped_by == "validator":
-            state.stop_reason = stopping.reason_to_stop(state.history, schedule.epoch_steps)
+            state.stop_reason = stopping.reason_to_stop(state.history, schedule.epoch_steps, self._training_loss)
         return self._entry(scores)
 
     @property
@@ -135,6 +137,12 @@ class Validator:
             self._latest = step, self._scorer.evaluate(take(self.corpus.held_out, self.job.schedule.validation_rows))
         assert self._latest[1].scores
         return self._latest[1].scores
+
+    def _training_loss(self) -> float:
+        """On a fixed sample, as the held-out rows are scored: with the averaged weights, and no dropout."""
+        train = self.corpus.train
+        rows = self._scorer.rows(take(train, spread(range(len(train)), TRAINING_SAMPLE)))
+        return sum(row.loss for row in rows) / sum(row.units for row in rows)
 
     def _keep(self, step: int) -> Weights:
         assert self._latest

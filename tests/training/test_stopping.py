@@ -10,11 +10,11 @@ from hf_emonavi.training.stopping import Point, is_better, reason_to_stop
 EPOCH, LAST = 100, 5000
 
 
-def stop_of(point_at):
+def stop_of(point_at, training_loss=1.0):
     history = [point_at(0)]
     for step in evaluation_steps(25, 25, LAST):
         history.append(point_at(step))
-        if reason_to_stop(history, EPOCH):
+        if reason_to_stop(history, EPOCH, lambda: training_loss):
             return step
     return None
 
@@ -43,11 +43,12 @@ def test_a_rising_loss_is_no_reason_to_stop_while_the_answers_improve():
         return Point(step, 0.5 + step / 1000 if step else 4.0, 0.1, 0.3 + min(step, 600) / 1000)
 
     assert 600 < stop_of(point_at) < 1200
+    assert 3 * EPOCH <= stop_of(point_at, training_loss=0.01) < 4 * EPOCH  # Unless its rows are known by heart.
 
 
 def test_a_slow_start_is_waited_for():
     history = [Point(step, 1.0, None, None) for step in range(0, 70, 4)]
-    assert [bool(reason_to_stop(history[:end], 4)) for end in (16, 17)] == [False, True]
+    assert [bool(reason_to_stop(history[:end], 4, None)) for end in (16, 17)] == [False, True]
 
 
 def test_right_answers_choose_the_weights_and_their_probability_where_they_may_be_noise():
