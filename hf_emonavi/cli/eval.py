@@ -56,6 +56,6 @@ def _print_classes(metrics: Any) -> None:
             [one["label"], *(f"{one[key]:.3f}" for key in ("precision", "recall", "f1")), one["rows"]]
             for one in classes
         ]
-        print(f"\n{console.table([[heading, 'precision', 'recall', 'F1', 'rows'], *rows[:WORST_CLASSES]])}")
+        print(f"\n{console.table([[heading, 'precision', 'recall', 'F1', 'support'], *rows[:WORST_CLASSES]])}")
     if confusions := [list(one.values()) for one in metrics.confusions]:
         print(f"\n{console.table([['label', 'taken for', 'rows'], *confusions])}")

@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
     asked.add_argument("--prompt")
     asked.add_argument("--prompts_file", type=Path, help="a prompt on each line, or any data file; prints JSON Lines")
     parser.add_argument("--output", type=Path, help="write the file's rows with their answers: .csv, .xlsx or .jsonl")
-    parser.add_argument("--prompt_column", help="the file's column of prompts, unless it has a usual name")
+    parser.add_argument("--prompt_column", help="the file's column of prompts, unless it is the run's or a usual one")
     parser.add_argument("--pair", help="the second text, for a model of pairs")
     add_decoding_arguments(parser, max_new_tokens=256)
     args = parser.parse_args(argv)
@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
 def _answer_file(respond: Responder, path: Path, column: str | None, output: Path | None) -> None:
     from hf_emonavi.data.prompts import read_prompts
 
-    rows, prompts = zip(*read_prompts(path, column, respond.opening), strict=True)
+    rows, prompts = zip(*read_prompts(path, column, respond.opening, respond.trained.record.settings), strict=True)
     asked = [at for at, prompt in enumerate(prompts) if prompt.text]
     if len(asked) < len(rows):
         logger.warning("%s: %d of %d rows have no prompt, and get no answer.", path, len(rows) - len(asked), len(rows))

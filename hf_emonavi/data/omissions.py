@@ -34,7 +34,7 @@ class Omissions:
             self._note(f"{sentence} (first at {where})." if len(self._said) <= MAX_NOTES else "More is ignored.")
 
     def field(self, name: str, where: str) -> None:
-        self.say(f"The field {listed([name])} is ignored", where)
+        self.say(f"The field {listed([name])} is ignored in training", where)
 
     def count(self, predicate: str, where: str, example: str = "", broken: bool = False) -> None:
         """`predicate` goes on from "3 of 100 rows"."""

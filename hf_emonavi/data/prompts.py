@@ -7,6 +7,7 @@ from typing import Any
 from hf_emonavi.data.files import check_file, read_records
 from hf_emonavi.data.layouts import USUAL_NAMES, listed, plain
 from hf_emonavi.data.messages import is_message_list, read_messages
+from hf_emonavi.data.options import COLUMNS
 from hf_emonavi.data.records import as_text, is_blank, structure
 from hf_emonavi.errors import UserError
 from hf_emonavi.tasks.task import Prompt
@@ -15,10 +16,15 @@ PARTS = ("messages", "prompt", "text", "first", "words")
 
 
 def read_prompts(
-    path: Path, column: str | None, opening: Sequence[Mapping[str, Any]]
+    path: Path, column: str | None, opening: Sequence[Mapping[str, Any]], trained: Mapping[str, Any]
 ) -> list[tuple[dict[str, Any], Prompt]]:
-    """Each row with its prompt, which may be empty. `opening` is the system message for prompts that have none."""
-    wanted = [plain(column)] if column else [name for part in PARTS for name in USUAL_NAMES[part]]
+    """Each row with its prompt, which may be empty.
+
+    `opening` is the system message for prompts that have none. The columns among the `trained` settings come first.
+    """
+    own = {key.removesuffix("_column"): plain(name) for key, name in trained.items() if key in COLUMNS}
+    named = [own[part] for part in ("prompt", "text") if part in own]
+    wanted = [plain(column)] if column else named + [name for part in PARTS for name in USUAL_NAMES[part]]
     check_file(path)
     if path.suffix.lower() == ".txt":
         try:
@@ -31,7 +37,12 @@ def read_prompts(
     names = list(dict.fromkeys(name for _, row in records for name in row))
     if records and not set(wanted) & set(map(plain, names)):
         raise UserError(f"{path}: no prompt among {listed(names)}. Name its column with --prompt_column.")
-    found = [(row, _prompt({plain(key): row[key] for key in row}, wanted, where, opening)) for where, row in records]
+    found = []
+    for where, row in records:
+        cells = {plain(key): value for key, value in row.items()}
+        if own.get("pair") in cells:
+            cells["text_pair"] = cells[own["pair"]]
+        found.append((row, _prompt(cells, wanted, where, opening)))
     if not any(prompt.text for _, prompt in found):
         raise UserError(f"{path} has no prompts.")
     return found

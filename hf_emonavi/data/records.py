@@ -34,6 +34,18 @@ class Number(str):
     """A JSON number as it was typed. It is text in a reply, and a number again in a tool call."""
 
 
+class Typed(str):
+    """A workbook's date, time or truth value, as text. A workbook that we write gets the `value` back."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any, text: str) -> "Typed":
+        typed = cls(text)
+        typed.value = value
+        return typed
+
+
 class Document(str):
     """The text of a whole file, which may be longer than a row."""
 

@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from hf_emonavi.data.layouts import listed
-from hf_emonavi.data.records import MAX_PARSED_CHARS, MAX_ROW_CHARS, HeaderTest, Note, Number, Record, check_names
+from hf_emonavi.data.records import (
+    MAX_PARSED_CHARS,
+    MAX_ROW_CHARS,
+    HeaderTest,
+    Note,
+    Number,
+    Record,
+    Typed,
+    check_names,
+)
 from hf_emonavi.errors import UserError
 
 HEADER_SEARCH_LINES = 20
@@ -103,9 +112,9 @@ def _sheet_rows(sheet: Any, note: Note | None) -> Iterator[Cells]:
 
     def shown(value: Any) -> str:
         if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-            return str(value.date())
-        if isinstance(value, bool):
-            return str(value).upper()
+            value = value.date()
+        if isinstance(value, bool | datetime.date | datetime.time):
+            return Typed.of(value, str(value).upper())
         if isinstance(value, int | float):
             return Number(f"{value:.15g}" if isinstance(value, float) else value)  # Excel keeps 15 digits.
         return "" if value is None else str(unescape(str(value))).replace("\r\n", "\n")

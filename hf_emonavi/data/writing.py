@@ -2,16 +2,23 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hf_emonavi.data.records import Number, as_written
+from hf_emonavi.data.records import Number, Typed, as_written
 from hf_emonavi.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Rows = Sequence[dict[str, Any]]
 
+MARKED = (
+    "%d cells of %s begin with an apostrophe, or else a spreadsheet would run them as formulas. "
+    "An .xlsx or .jsonl file has them unchanged."
+)
 MOST_IN_A_CELL = 32_767  # Excel's limit, in characters.
 FORMULA = re.compile(r"\s*[=@]|\s*[+-](?![\d.,]*(e[+-]?\d+)?$)|[\t\r]", re.IGNORECASE)  # A signed number is none.
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")  # Excel spells these _x000B_.
@@ -29,6 +36,8 @@ def write_rows(rows: Rows, path: Path, only_try: bool = False) -> None:
             write(rows, partial)
             if not only_try:
                 partial.replace(path)
+                if write is _write_delimited and (count := sum(_is_formula(c) for row in _cells(rows) for c in row)):
+                    logger.warning(MARKED, count, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -42,7 +51,7 @@ def _write_lines(rows: Rows, path: Path) -> None:
 def _cells(rows: Rows) -> list[list[Any]]:
     """The header, then the rows. A list or an object is spelt as JSON."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    plain = [json.loads(as_written(row)) | {k: v for k, v in row.items() if _is_long_number(v)} for row in rows]
+    plain = [json.loads(as_written(row)) | {k: v for k, v in row.items() if _stays_text(v)} for row in rows]
     return [names] + [
         [
             json.dumps(cell, ensure_ascii=False) if isinstance(cell, list | dict) else cell
@@ -52,16 +61,19 @@ def _cells(rows: Rows) -> list[list[Any]]:
     ]
 
 
-def _is_long_number(value: Any) -> bool:
-    """Such as an id. It is written as text, since a spreadsheet keeps 15 digits."""
-    return isinstance(value, Number) and len(value) > 15
+def _stays_text(value: Any) -> bool:
+    """A long number, such as an id, does too: a spreadsheet keeps 15 digits."""
+    return isinstance(value, Typed) or (isinstance(value, Number) and len(value) > 15)
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(FORMULA.match(cell))
 
 
 def _write_delimited(rows: Rows, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:  # Excel needs the mark.
         csv.writer(file, "excel-tab" if path.suffix.lower() == ".tsv" else "excel").writerows(
-            [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row]
-            for row in _cells(rows)
+            [f"'{cell}" if _is_formula(cell) else cell for cell in row] for row in _cells(rows)
         )
 
 
@@ -72,8 +84,8 @@ def _write_workbook(rows: Rows, path: Path) -> None:
     sheet = book.worksheets[0]
     for number, row in enumerate(_cells(rows), 1):
         for place, value in enumerate(row, 1):
-            if not isinstance(value, str):
-                sheet.cell(number, place, value)
+            if isinstance(value, Typed) or not isinstance(value, str):
+                sheet.cell(number, place, getattr(value, "value", value))
             elif len(text := NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)) > MOST_IN_A_CELL:
                 raise UserError(f"Row {number} has a cell of over {MOST_IN_A_CELL:,} characters. Write .csv instead.")
             elif text:

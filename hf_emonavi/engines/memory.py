@@ -67,7 +67,7 @@ def choose(
     chunked: bool,
     checkpointing: bool | None,
 ) -> Plan:
-    """Several micro-batches cost nothing, and checkpointing a third more work, so it is chosen only for want of room."""
+    """Small micro-batches cost nothing, and checkpointing a third more work, so it is chosen only for want of room."""
     room = USABLE * free - chunk_bytes(device)
     if checkpointing is None:
         wanted = longest if device.type == "cpu" else max(longest, EFFICIENT_TOKENS)

@@ -107,6 +107,7 @@ def finish(folder: Path, argv: Sequence[str]) -> Run:
     values = record.settings | parse(recipe, argv) | {"output_dir": str(folder)}
     if not values.keys() & {"train_file", "dataset_name"}:
         raise UserError(f"An earlier release began {folder}, and did not record its flags. Give them after the folder.")
+    again = "repeat the command that began the run, leaving out any --overwrite_output_dir"
     stage = Stage()
     if record.stages:
         weights = None if record.base_name == values["model_name_or_path"] else Path(str(record.base_name))
@@ -116,9 +117,7 @@ def finish(folder: Path, argv: Sequence[str]) -> Run:
         )
     with console.quiet_libraries():
         job = prepare(recipe, values | _begun_revision(recipe, values), stage)
-        execute(
-            job, StopRequest("repeat the command that began the run, without --overwrite_output_dir"), take_steps=False
-        )
+        execute(job, StopRequest(again), take_steps=False)
     return Run.of(folder)
 
 

@@ -9,6 +9,7 @@ from hf_emonavi.training.scores import Metrics, Scores
 
 NAMES = {"macro_f1": "macro F1", "entity_f1": "entity F1"}
 SHARES = ("accuracy", "preference_accuracy", "exact_match", "right_tool_calls")
+FEWEST_CHANCES = 8  # To beat the trivial answer: the held-out answers that it gets wrong.
 ROUNDING = 1e-6  # Of a loss.
 
 
@@ -80,7 +81,7 @@ def comparison(before: Evaluation | None, after: Evaluation, names: tuple[str, s
 class Verdict:
     sentence: str
     improved: bool  # On what it began from, if not clearly.
-    useful: bool  # It beats the answer that needs no model.
+    useful: bool | None  # It beats the answer that needs no model. None if the rows are too few to tell.
 
 
 def judge(
@@ -97,6 +98,13 @@ def judge(
     if own > trivial[1] if measure else own < trivial[1]:
         return verdict
     figures = f"its {_title(name)} is {_shown(name, own)}, against {_shown(name, trivial[1])}"
+    if (
+        result.scores
+        and result.scores.measure
+        and sum(result.scores.measure.counts) * (1 - trivial[1]) < FEWEST_CHANCES
+    ):
+        advice = "Evaluate it on more rows"
+        return Verdict(f"These rows are too few to tell the result from {trivial[0]}: {figures}. {advice}.", True, None)
     return Verdict(f"The result is no better than {trivial[0]}: {figures}.", True, False)
 
 

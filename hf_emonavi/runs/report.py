@@ -170,7 +170,7 @@ def _evaluation(name: str, folder: Path) -> str:
         ("The commonest confusions", ["label", "taken for", "rows"], found.confusions),
         (
             "Each class, worst first",
-            ["class", "precision", "recall", "F1", "rows"],
+            ["class", "precision", "recall", "F1", "support"],
             sorted(found.classes, key=lambda one: one["f1"]),
         ),
     ):

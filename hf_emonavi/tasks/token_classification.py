@@ -84,7 +84,9 @@ class TokenClassification(Labelling):
             for counter, counted in ((wanted, own), (given, found), (right, own & found)):
                 counter.update(entity.kind for entity in counted)
         scores = {"precision": right.total() / (given.total() or 1), "recall": right.total() / (wanted.total() or 1)}
-        return Metrics(scores, classes=class_table(wanted, given, right))
+        return Metrics(
+            scores, {"precision": given.total(), "recall": wanted.total()}, classes=class_table(wanted, given, right)
+        )
 
     def trivial(self, examples: Dataset) -> tuple[str, float] | None:
         tags = Counter(number for labels in examples["labels"][:] for number in labels if number != IGNORED)

@@ -122,7 +122,8 @@ class Progress(TrainerCallback):
             self._shown["loss"] = f"{logs['loss']:.4f}"
         if "eval_loss" in logs:
             others = {key[5:]: value for key, value in logs.items() if key.startswith("eval_")}
-            others = {key: value for key, value in others.items() if key not in ("loss", "runtime") and value}
+            others = {key: value for key, value in others.items() if key not in ("loss", "runtime")}
+            others = {} if others == {"exact_match": 0} else others  # As it always is in open chat.
             self._shown["held-out"] = f"{logs['eval_loss']:.4f}" + "".join(
                 f", {described(*one)}" for one in others.items()
             )

@@ -75,7 +75,8 @@ def write_result(job: Job, outcome: Outcome, record: Record, path: Path) -> Resu
         **{f"eval_{name}": value for name, value in after.numbers().items()},
         **{f"base_{name}": value for name, value in (before.numbers() if before else {}).items()},
         "verdict": verdict.sentence,
-        "learnt": trial or (verdict.improved and (verdict.useful or not job.schedule.open_ended or outcome.cut_short)),
+        "learnt": trial
+        or (verdict.improved and (verdict.useful is not False or not job.schedule.open_ended or outcome.cut_short)),
         "steps": outcome.state.global_step,
         "epoch": outcome.state.epoch,
         "result_step": outcome.weights.step,

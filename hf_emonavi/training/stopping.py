@@ -10,8 +10,9 @@ from hf_emonavi.training.scores import Ratio, Scores
 CLEARLY = 0.75  # Of the 95% margin, so 1.5 standard errors. One row alone, however far it moves, makes exactly 1.
 PATIENCE = 1.5  # The gain is counted since the run was this many times shorter.
 LOSS_GAIN, MEASURE_GAIN = 0.005, 0.02  # The least that is worth going on for, as a share of each.
-NOTICED_ROWS = 280  # A fall in the doubt is worth it if it is the standard error of a test with so many rows.
-MEMORISED, MEMORISING_EPOCHS = 0.2, 3  # A loss on training rows, as a share of the held-out one, and from when on.
+DOUBT_GAIN = 0.06  # The same for the doubt, in standard deviations of one answer's being right.
+MEMORISED = 0.2  # A loss on training rows, as a share of the held-out one.
+USUAL_EPOCHS = 3  # Before these, no run is taken to have memorised its rows, or to have failed.
 FALLEN = 0.98  # Of the loss at the start.
 SLOW_START = 64  # The steps that a run gets to begin to learn.
 EARLIEST = (12, 500)  # No run stops within its first epoch, or the nearest number of steps in this range.
@@ -61,10 +62,12 @@ def is_clearly_worse(new: Scores, best: Scores) -> bool:
     return _clear_change(new.loss, best.loss) > 0 or math.isnan(new.loss.mean)
 
 
-def reason_to_stop(history: Sequence[Point], epoch_steps: int, training_loss: Callable[[], float]) -> str | None:
-    """What the last third of the run has gained is more than the next would, so that decides.
+def reason_to_stop(
+    history: Sequence[Point], epoch_steps: int, training_loss: Callable[[], float], trivial: float = -math.inf
+) -> str | None:
+    """Gains shrink as a run goes on, so it stops when its last third has gained little.
 
-    A measure on few rows goes on finding gains by chance. So a run also ends when its rows have nothing left to teach.
+    `trivial` is the measure of the answer that needs no model.
     """
     now, trained = history[-1], [point for point in history if point.step]
     earlier = [point for point in trained if point.step * PATIENCE <= now.step]
@@ -72,23 +75,35 @@ def reason_to_stop(history: Sequence[Point], epoch_steps: int, training_loss: Ca
     earliest = min(max(epoch_steps, EARLIEST[0]), EARLIEST[1])
     if not earlier or now.step < (earliest if has_fallen else max(earliest, SLOW_START)):
         return None
-    if now.measure is not None:
-        if now.step >= MEMORISING_EPOCHS * epoch_steps and training_loss() < MEMORISED * now.loss:
-            return "the model has learnt its training rows by heart"
-        settled = f"the held-out answers have hardly improved since step {earlier[-1].step}"
-        return None if _answers_improve(earlier, trained) else settled
-    then, best = (min(point.loss for point in part) for part in (earlier, trained))
+    if now.measure is None:
+        return _loss_has_settled(earlier, trained)
+    repeated = now.step >= USUAL_EPOCHS * epoch_steps
+    # A measure on few rows goes on finding gains by chance.
+    if repeated and training_loss() < MEMORISED * now.loss:
+        return "the model has learnt its training rows by heart"
+    # A model first learns the commonest answer, and may rest there before it finds the rare ones.
+    resting = all(point.measure is None or point.measure <= trivial + 1e-9 for point in trained)
+    if (resting and not repeated) or _answers_improve(earlier, trained, resting):
+        return None
+    return f"the held-out answers have hardly improved since step {earlier[-1].step}"
+
+
+def _loss_has_settled(earlier: Sequence[Point], trained: Sequence[Point]) -> str | None:
+    now, (then, best) = trained[-1].loss, (min(point.loss for point in part) for part in (earlier, trained))
     if then - best >= LOSS_GAIN * best:
         return None
-    if now.loss > (1 + LOSS_GAIN) * best:
-        return f"the held-out loss has risen from {best:.4g} to {now.loss:.4g}"
+    if now > (1 + LOSS_GAIN) * best:
+        return f"the held-out loss has risen from {best:.4g} to {now:.4g}"
     return f"the held-out loss has improved by under {LOSS_GAIN:.1%} since step {earlier[-1].step}"
 
 
-def _answers_improve(earlier: Sequence[Point], trained: Sequence[Point]) -> bool:
+def _answers_improve(earlier: Sequence[Point], trained: Sequence[Point], resting: bool) -> bool:
     measured = [[point for point in part if point.measure is not None] for part in (earlier, trained)]
     if not measured[0]:
         return True
     then, best = (max(point.measure or 0 for point in part) for part in measured)
     doubted, least = (min(point.doubt or 0 for point in part) for part in measured)
-    return best - then > MEASURE_GAIN * abs(best) or doubted - least > math.sqrt(least * (1 - least) / NOTICED_ROWS)
+    worthwhile = LOSS_GAIN * least if resting else DOUBT_GAIN * math.sqrt(least * (1 - least))
+    return (
+        best - then > MEASURE_GAIN * abs(best) or min(doubted - least, least) > worthwhile
+    )  # No more is left to gain.

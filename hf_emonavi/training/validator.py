@@ -1,7 +1,9 @@
 """The one object that evaluates a run, keeps its best weights and says when to stop."""
 
 import dataclasses
+import functools
 import json
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +26,7 @@ from hf_emonavi.training.scoring import Scorer
 from hf_emonavi.training.stopping import Point
 
 TRAINING_SAMPLE = 32
-IN_REACH = 0.2  # Below this share of right answers, as in open chat, the loss is the better guide.
+IN_REACH = 0.2  # Below this exact match of written answers, as in open chat, the loss is the better guide.
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ class Validator:
                 on_first(lambda: shutil.rmtree(self._work / str(earlier.step)))
         state.history = sorted([*state.history, Point.of(step, self._deciding(scores))], key=lambda point: point.step)
         if schedule.stopped_by == "validator":
-            state.stop_reason = stopping.reason_to_stop(state.history, schedule.epoch_steps, self._training_loss)
+            state.stop_reason = stopping.reason_to_stop(
+                state.history, schedule.epoch_steps, self._training_loss, self._trivial
+            )
         return self._entry(scores)
 
     @property
@@ -138,6 +142,11 @@ class Validator:
         assert self._latest[1].scores
         return self._latest[1].scores
 
+    @functools.cached_property
+    def _trivial(self) -> float:
+        found = self.job.task.trivial(take(self.corpus.held_out, self.job.schedule.validation_rows))
+        return found[1] if found and not self.job.judge else -math.inf
+
     def _training_loss(self) -> float:
         """On a fixed sample, as the held-out rows are scored: with the averaged weights, and no dropout."""
         train = self.corpus.train
@@ -155,7 +164,7 @@ class Validator:
 
     def _deciding(self, scores: Scores) -> Scores:
         """Without a measure that is not to choose the weights."""
-        in_reach = scores.measure and (self.job.judge or scores.measure.mean >= IN_REACH)
+        in_reach = scores.measure and (self.job.judge or not self.job.task.generates or scores.measure.mean >= IN_REACH)
         return scores if in_reach and "metric_for_best_model" not in self.job.given else Scores(scores.loss)
 
     def _beats(self, new: Scores, best: Scores) -> bool:

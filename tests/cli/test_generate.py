@@ -50,3 +50,14 @@ def test_a_bad_output_is_refused_before_any_answer(recipes, llama, tmp_path, mon
     recipes.other("generate", llama, "--prompts_file", tmp_path / "a.csv", "--output", tmp_path / output, status=1)
     assert cause in recipes.messages
     assert (tmp_path / "a.csv").read_text() == "prompt\nsay\n"
+
+
+def test_the_runs_own_columns_are_read_before_the_usual_ones(recipes, tmp_path, monkeypatch):
+    rows = [{"The Message": row["text"], "Reply": "moon", "label": row["label"]} for row in tiny.labelled(12)]
+    data = tiny.write_rows(tmp_path / "a.jsonl", rows)
+    run = recipes(train_file=data, text_column="The Message", pair_column="Reply", max_steps=1)
+    asked, respond = [], Responder.__call__
+    monkeypatch.setattr(Responder, "__call__", lambda self, prompts: asked.extend(prompts) or respond(self, prompts))
+    for row in ({"text": "no", "The Message": "red", "Reply": "sun"}, {"text": "cat", "text_pair": "dog"}):
+        recipes.other("generate", run, "--prompts_file", tiny.write_rows(tmp_path / "b.jsonl", [row]))
+    assert [(prompt.text, prompt.pair) for prompt in asked] == [("red", "sun"), ("cat", "dog")]

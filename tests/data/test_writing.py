@@ -1,4 +1,5 @@
 import csv
+import datetime
 import json
 
 import openpyxl
@@ -40,3 +41,15 @@ def test_a_cell_that_excel_would_cut_is_refused_and_the_earlier_file_stays(tmp_p
     with pytest.raises(UserError, match="Row 2 has a cell of over 32,767 characters"):
         write_rows([{"text": "a" * 40_000}], path)
     assert [one.read_text() for one in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_workbooks_dates_and_truth_values_keep_their_types(tmp_path):
+    cells, book = (
+        [True, datetime.datetime(2025, 3, 1), datetime.datetime(2025, 3, 1, 9, 30), "TRUE"],
+        openpyxl.Workbook(),
+    )
+    for row in (["id", "day", "when", "word"], cells):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    write_rows([row for _, row in read_records(tmp_path / "a.xlsx", lambda names: "id" in names)], tmp_path / "b.xlsx")
+    assert [cell.value for cell in openpyxl.load_workbook(tmp_path / "b.xlsx").active[2]] == cells

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_emonavi.data.tokens import IGNORED, Encoder
+from hf_emonavi.runs.evaluation import Evaluation, judge
 from hf_emonavi.tasks.token_classification import WORD, Entity, TokenClassification, entities
+from hf_emonavi.training.scores import Metrics, Ratio, Scores
 from tests.support import tiny
 from tests.support.tasks import files
 
@@ -68,3 +70,12 @@ def test_a_conll_file_trains_and_the_result_names_the_entities_of_a_text(recipes
     assert [results[f"eval_{name}"] for name in ("entity_f1", "precision", "recall")] == pytest.approx([1, 1, 1])
     assert recipes.other("generate", run, "--prompt", "cat red dog  green") == "red [COLOUR]; green [OTHER]\n"
     assert recipes.other("generate", run, "--prompt", "cat dog") == "\n"
+
+
+@pytest.mark.parametrize(("wanted", "useful"), [(5, None), (50, False)])
+def test_finding_none_of_a_few_entities_is_not_called_a_failure(wanted, useful):
+    def scored(loss):
+        scores = Scores(Ratio([loss] * 50, [1] * 50), Ratio([0] * 50, [1] * wanted + [0] * (50 - wanted)))
+        return Evaluation(loss, 0, 50, Metrics({"entity_f1": 0.0}), scores)
+
+    assert judge(scored(0.1), scored(2.0), ("tagging nothing", 0.0), "entity_f1").useful is useful

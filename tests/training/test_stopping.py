@@ -10,11 +10,11 @@ from hf_emonavi.training.stopping import Point, is_better, reason_to_stop
 EPOCH, LAST = 100, 5000
 
 
-def stop_of(point_at, training_loss=1.0):
+def stop_of(point_at, training_loss=1.0, trivial=0.0):
     history = [point_at(0)]
     for step in evaluation_steps(25, 25, LAST):
         history.append(point_at(step))
-        if reason_to_stop(history, EPOCH, lambda: training_loss):
+        if reason_to_stop(history, EPOCH, lambda: training_loss, trivial):
             return step
     return None
 
@@ -60,3 +60,11 @@ def test_right_answers_choose_the_weights_and_their_probability_where_they_may_b
     lucky = scores([0.6] * 50, [1] * 36 + [0] * 14)
     assert is_better(unsure, lucky)
     assert not is_better(lucky, unsure)
+
+
+def test_a_model_that_still_gives_the_commonest_answer_gets_three_epochs_to_find_the_others():
+    def point_at(step):
+        return Point(step, 0.2, 0.1, 0.95) if step else Point(0, 0.7, 0.5, 0.5)
+
+    assert stop_of(point_at, trivial=0.9) == EPOCH
+    assert 3 * EPOCH <= stop_of(point_at, trivial=0.95) < 4 * EPOCH
