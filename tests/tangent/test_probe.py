@@ -24,7 +24,7 @@ def test_a_classifier_is_probed_with_the_rates_of_its_few_classes(recipes, tmp_p
     data = tiny.write_rows(tmp_path / "a.jsonl", tiny.labelled(30))
     model = tiny.save_model(tmp_path / "model", "distilbert")
     run, options = probe.set_up(
-        parse("lora", recipes.command(model_name_or_path=model, train_file=data, max_steps=6)[1:])
+        parse("lora", recipes.command(model_name_or_path=model, train_file=data, max_steps=9)[1:])
     )
     probed = run.probe(lambda: None, **options).held_out_loss
     assert (probed, run.classes) == (pytest.approx(run.train(**options), rel=1e-6), len(run.job.task.labels))
