@@ -94,7 +94,8 @@ def test_a_classifier_shows_its_classes_confusions_and_confidence(recipes, tmp_p
     assert "taken for" in recipes.other("eval", run, "--eval_file", swapped)
     answer = json.loads(recipes.other("generate", run, "--prompts_file", swapped).splitlines()[0])
     assert recipes.other("generate", run, "--prompt", rows[0]["text"]) == f"{answer['label']}\n" == "colour\n"
-    assert recipes.messages == f"Confidence: {answer['confidence']:.1%}\n"
+    percent = float(recipes.messages.removeprefix("Confidence: ").removesuffix("%\n"))
+    assert percent == pytest.approx(100 * answer["confidence"], abs=0.055)  # Each is rounded.
     recipes.other("eval", run, "--eval_file", recipes.data, status=1)
     assert "is for text classification" in recipes.messages
 

@@ -14,6 +14,7 @@ from benchmarks.templates import CHATS, FIRST, SECOND, TOOLS, as_row, calls, sai
 from hf_emonavi.data.chat import ChatFormat
 from hf_emonavi.data.layouts import Columns
 from hf_emonavi.data.paths import Split
+from hf_emonavi.data.rows import kind_of_row
 from hf_emonavi.data.sources import load_source
 from hf_emonavi.data.template import Dialect, read_template
 from hf_emonavi.data.tokens import IGNORED, Encoder
@@ -29,7 +30,8 @@ def encoder(name, **options):
 def trained(encoding, record):
     """Each stretch of labelled tokens, with all the text before it."""
     pairs = []
-    for example in encoding.chat(as_row(record)):
+    row = as_row(record)
+    for example in encoding.chat(row) if kind_of_row(row) else []:
         ids, at = example["input_ids"], 0
         for learned, stretch in itertools.groupby(example["labels"], lambda label: label != IGNORED):
             start, at = at, at + len(list(stretch))
@@ -60,7 +62,7 @@ def test_every_shipped_template_trains_each_reply_after_its_own_prompt_or_refuse
                 for word in ("Answer one.", "Answer two.", "Thought one.", "Thought two.", "Oslo", "Lima"):
                     assert reply.count(word) == (word in said_here), (name, kind, word, reply)
                 assert not {"Question", "degrees"} & set(reply.split()), (name, kind)
-                if kind in ("Plain", "Multi-turn", "System") and not encoding._chat.template.takes_parts:
+                if kind in ("Plain", "Multi-turn", "System") and not encoding._format.template.takes_parts:
                     stock = encoding.tokenizer.apply_chat_template
                     assert prompt == stock(messages[:at], tokenize=False, add_generation_prompt=True), (name, kind)
     assert all(result[:2] == ("yes", "yes") for result in results.values())
@@ -130,7 +132,7 @@ def test_a_system_prompt_that_moves_to_the_last_question_is_before_every_reply()
 def test_turns_share_a_sequence_where_history_stays_as_it_was():
     encoding = encoder("qwen2_5")
     (example,) = encoding.chat(row := as_row(CHATS["Tools"]))
-    spelt = encoding._chat.template.spell(row["messages"], Dialect())
+    spelt = encoding._format.template.spell(row["messages"], Dialect())
     assert example["input_ids"] == encoding.tokenizer.apply_chat_template(spelt, tools=TOOLS)["input_ids"][:-1]
 
 
