@@ -87,7 +87,11 @@ def settle_batch(
     if not typed:
         _share_out(args, automatic_batch(train))
     batch = {key: getattr(args, key) for key in BATCH_KEYS} | {"rows_per_step": rows_per_step(args)}
-    return batch | ({} if typed or packs or "train_sampling_strategy" in given else {"sorted_steps": SORTED_STEPS})
+    # Sorting a whole epoch would give the same batches each time.
+    steps = min(SORTED_STEPS, len(train) // rows_per_step(args) // 4)
+    return batch | (
+        {} if typed or packs or steps < 2 or "train_sampling_strategy" in given else {"sorted_steps": steps}
+    )
 
 
 def _share_out(args: TrainingArguments, rows: int) -> None:

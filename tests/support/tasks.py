@@ -76,10 +76,11 @@ def scored_loss(model, tokenizer, row):
 
 def words_loss(model, tokenizer, row):
     """As the token classification example of Transformers aligns its labels."""
-    inputs = tokenizer(row["tokens"], is_split_into_words=True, return_tensors="pt")
-    words = inputs.word_ids()
+    spaced = [" " * (at > 0) + word for at, word in enumerate(row["tokens"])]  # This tokenizer adds no space.
+    inputs = tokenizer(spaced, is_split_into_words=True, return_tensors="pt")
+    words, tags = inputs.word_ids(), list(model.config.id2label.values())
     labels = [
-        -100 if word is None or word == before else model.config.label2id[row["tags"][word]]
+        -100 if word is None or word == before else tags.index(row["tags"][word])
         for word, before in zip(words, [None, *words], strict=False)
     ]
     return model(**inputs, labels=torch.tensor([labels])).loss * len(row["tags"]), len(row["tags"])

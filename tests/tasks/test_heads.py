@@ -56,7 +56,7 @@ def test_a_decoders_classifier_gives_a_padded_row_what_it_gets_alone(recipes, tm
 
 
 def test_a_classifier_that_only_learns_the_commonest_class_is_not_called_better(recipes, tmp_path):
-    rows = [{"text": "red" + " red" * (at // 8), "label": "rare" if at % 8 == 0 else "usual"} for at in range(48)]
+    rows = [{"text": "red" + " red" * (at // 8), "label": "rare" if at % 8 == 0 else "usual"} for at in range(80)]
     data, base = tiny.write_rows(tmp_path / "rows.jsonl", rows), tiny.save_model(tmp_path / "model", "distilbert")
     run = recipes("full", model_name_or_path=base, train_file=data, eval_file=data, max_steps=12, **tiny.BOLD)
     results = tiny.read_json(run / "all_results.json")

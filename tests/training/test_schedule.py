@@ -57,10 +57,10 @@ def test_steps_of_like_length_need_little_padding_and_follow_no_pattern():
 
 
 def test_a_classifier_in_that_order_resumes_exactly_in_its_second_epoch(recipes, gpt2, tmp_path):
-    flags = {"model_name_or_path": gpt2, "train_file": tiny.write_rows(tmp_path / "a.jsonl", tiny.labelled(45))}
-    straight = tiny.outcome(recipes("full", "straight", max_steps=12, **flags))
+    flags = {"model_name_or_path": gpt2, "train_file": tiny.write_rows(tmp_path / "a.jsonl", tiny.labelled(100))}
+    straight = tiny.outcome(recipes("full", "straight", max_steps=15, **flags))
     with pytest.MonkeyPatch.context() as patch:
-        signal_during(7, signal.SIGTERM, patch.setattr)
-        assert recipes.status("full", max_steps=12, **flags) == 128 + signal.SIGTERM
-    assert tiny.outcome(recipes("full", max_steps=12, **flags)) == straight
-    assert tiny.outcome(recipes("full", "typed", max_steps=12, per_device_train_batch_size=8, **flags)) != straight
+        signal_during(12, signal.SIGTERM, patch.setattr)
+        assert recipes.status("full", max_steps=15, **flags) == 128 + signal.SIGTERM
+    assert tiny.outcome(recipes("full", max_steps=15, **flags)) == straight
+    assert tiny.outcome(recipes("full", "typed", max_steps=15, per_device_train_batch_size=8, **flags)) != straight
