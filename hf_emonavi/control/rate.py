@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from hf_emonavi.control import scalar
+from hf_emonavi.control.members import MEMBERS
 from hf_emonavi.control.options import Options
 
 BODY, HEAD = "body", "head"  # the usual rate groups
@@ -81,7 +82,8 @@ def _repeats(rate: Rate, options: Options) -> int:
 def _by_progress(rate: Rate, group: GroupRate, options: Options) -> float:
     """AdaGrad's rate, with the loss that has been won standing in for the distance to go."""
     root = scalar.sqrt(group.squares)
-    adagrad = min(rate.peak / root, UNPROVEN_RATE) + PROGRESS * (rate.peak - rate.unseen) / root
+    unproven = UNPROVEN_RATE / MEMBERS[options.member].rate_scale  # it bounds the rate that is applied
+    adagrad = min(rate.peak / root, unproven) + PROGRESS * (rate.peak - rate.unseen) / root
     limit = (MOST_AIM if options.average else UNAVERAGED_AIM) * rate.unseen / group.l1
     brake = 1 + (_repeats(rate, options) * rate.unseen / rate.peak) ** 2
     return min(rate.steering * adagrad, limit) / brake / len(rate.groups)

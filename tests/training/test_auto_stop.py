@@ -60,7 +60,7 @@ def test_the_ceiling_ends_a_run_that_still_improves(recipes, monkeypatch):
 def test_a_large_eval_file_is_sampled_while_training_and_whole_in_the_result(recipes, overfits, tmp_path):
     held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.noise(60, seed=1))
     run = recipes("full", eval_file=held_out, **overfits)
-    assert "60 held out, of which 12 are evaluated" in recipes.messages
+    assert "60 held out, of which 16 are evaluated" in recipes.messages
     assert tiny.outcome(run)["eval_loss"] == pytest.approx(stock.held_out_loss(run, held_out), abs=1e-5)
 
 

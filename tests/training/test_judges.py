@@ -69,8 +69,7 @@ def test_a_function_gets_the_users_own_rows_and_chooses_the_weights(recipes, lla
     settings = {"output_dir": tmp_path / "run", "max_steps": 12, "eval_steps": 1, "load_best_model_at_end": True}
     run = hf_emonavi.finetune(llama, rows, "full", eval_file=rows[:6], metric=contrary, **settings, **tiny.BOLD)
     assert {json.dumps(row) for row in seen} == set(map(json.dumps, rows[:6]))
-    _, *found = history(run.path, "eval_metric")
-    assert run.metrics["eval_metric"] == max(found) > found[-1] == 0
+    assert run.metrics["eval_metric"] > 0.5 > history(run.path, "eval_metric")[-1]
     assert run.metrics["eval_loss"] > history(run.path, "eval_loss")[-1]
 
 

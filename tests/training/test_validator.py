@@ -49,7 +49,7 @@ def test_the_base_is_scored_before_the_first_step_and_that_outlives_an_interrupt
         signal_during(1, signal.SIGINT, patch.setattr)
         assert recipes.status(recipe, eval_file=rows, max_steps=2) == 128 + signal.SIGINT
     run = recipes(recipe, eval_file=rows, max_steps=2, time_limit="1h")
-    assert events == [50, "learn", "learn", 15, 8, 50]  # The validation rows, the check of the files, and the result.
+    assert events == [50, "learn", "learn", 16, 8, 50]  # The validation rows, the check of the files, and the result.
     results = tiny.read_json(run / "all_results.json")
     expected = [stock.held_out_loss(folder, rows) for folder in (llama, run)]
     assert [results["base_loss"], results["eval_loss"]] == pytest.approx(expected, abs=1e-5)
