@@ -3,7 +3,7 @@
     OMP_NUM_THREADS=1 python -m benchmarks.commands --data E2E_FOLDER
 
 The two sides take turns, and the clock is processor time. Start-up runs from the real command to its first step, with
-its child processes, a cached model, and rows that are not yet tokenized. `load` is the same without our first look at
+its child processes, a cached model, and rows that are not yet tokenized. `load` is the same without our first scoring of
 the held-out rows. The others leave the imports out.
 """
 
@@ -108,8 +108,8 @@ def contests(model: str, rows: list[dict[str, str]], held_out: int, work: Path) 
     )
     folds = (lambda out: emonavi("merge", adapter, "--fold", "--output_dir", out), lambda out: stock_fold(adapter, out))
     return {
-        # The last that each prints before its first step: the line for the model as it starts, and an empty bar.
-        "start": [lambda: until_printed(lora, b"Step 0/"), lambda: until_printed(sft, b"?it/s]")],
+        # The last that each prints before its first step: a plain line, and an empty bar.
+        "start": [lambda: until_printed(lora, b"Training from step"), lambda: until_printed(sft, b"?it/s]")],
         "load": [lambda: until_printed(lora, b"tokens in a micro-batch"), lambda: until_printed(sft, b"?it/s]")],
         "eval": [functools.partial(timed, action) for action in evaluations],
         "fold": [functools.partial(timed, action) for action in folds],

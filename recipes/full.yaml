@@ -8,5 +8,4 @@
 # If the model does not fit one GPU, use recipes/lora.py, or a sharded layout from recipes/accelerate/.
 output_dir: runs/full
 optim: emonavi
-per_device_train_batch_size: 8
 save_steps: 100

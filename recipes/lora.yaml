@@ -10,5 +10,4 @@ output_dir: runs/lora
 optim: emonavi
 lora_r: 16
 lora_target_modules: [all-linear]
-per_device_train_batch_size: 8
 save_steps: 100

@@ -106,6 +106,8 @@ class Progress(TrainerCallback):
             settings = {"bar_format": BAR, "dynamic_ncols": True, "smoothing": 0, "file": sys.stderr}
             total = likely_end(state.global_step, self._schedule)
             self._bar = tqdm(total=total, initial=state.global_step, desc=self._about, **settings)
+        else:
+            logger.info("Training from step %d.", state.global_step)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._bar is not None:
