@@ -3,7 +3,7 @@
     OMP_NUM_THREADS=1 python -m benchmarks.commands --data E2E_FOLDER
 
 The two sides take turns, and the clock is processor time. Start-up runs from the real command to its first step, with
-its child processes, a cached model, and rows that are not yet tokenized. `load` is the same without our first scoring of
+its child processes, a cached model, and rows that are not yet tokenized. `load` is the same without our scoring of
 the held-out rows. The others leave the imports out.
 """
 
