@@ -34,20 +34,13 @@ class Past:
 def begun_record(recipe: str, values: dict[str, Any], default_output_dir: str) -> Record:
     """That of the run which these flags continue; the default one if they start afresh."""
     folder = Path(values.get("output_dir", default_output_dir)).expanduser()
-    own = None if values.get("overwrite_output_dir") else own_record(folder)
-    named, latest = (
-        values.get("resume_from_checkpoint"),
-        None if values.get("overwrite_output_dir") else checkpoints.latest(folder),
-    )
-    record = (
-        record_of(Path(named).expanduser())
-        if named
-        else latest.record
-        if latest
-        else own
-        if own and own.files
-        else None
-    )
+    afresh = values.get("overwrite_output_dir")
+    own = None if afresh else own_record(folder)
+    record = own if own and own.files else None
+    if named := values.get("resume_from_checkpoint"):
+        record = record_of(Path(named).expanduser())
+    elif not afresh and (latest := checkpoints.latest(folder)):
+        record = latest.record
     if record is None or record.identity.recipe != recipe:
         return Record()
     return replace(record, result_is_best=bool(own and own.result_is_best))

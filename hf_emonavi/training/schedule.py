@@ -14,7 +14,7 @@ from transformers.trainer_utils import SaveStrategy
 
 from hf_emonavi.data.batches import shared_opening
 from hf_emonavi.data.corpus import Corpus
-from hf_emonavi.data.examples import column
+from hf_emonavi.data.examples import column, take
 from hf_emonavi.data.split import FEWEST, Split, in_proportion
 from hf_emonavi.errors import UserError
 from hf_emonavi.trainer import is_emonavi, resolve
@@ -55,7 +55,7 @@ def rows_per_step(args: TrainingArguments) -> int:
 
 def automatic_batch(train: Dataset) -> int:
     """Rows per step. The batch that costs no quality grows as the square root of the data, counted in tokens."""
-    sample = train.select(range(0, len(train), math.ceil(len(train) / 64)), keep_in_memory=True).to_list()
+    sample = take(train, range(0, len(train), math.ceil(len(train) / 64))).to_list()
     length = max(1, column(train, "length").mean() - shared_opening(sample))  # What all rows share teaches nothing.
     tokens = BATCH_PER_ROOT * math.sqrt(len(train) * length)
     return min(max(1, round(tokens / length / BATCH_UNIT)) * BATCH_UNIT, LARGEST_BATCH)

@@ -104,6 +104,5 @@ def _answers_improve(earlier: Sequence[Point], trained: Sequence[Point], resting
     then, best = (max(point.measure or 0 for point in part) for part in measured)
     doubted, least = (min(point.doubt or 0 for point in part) for part in measured)
     worthwhile = LOSS_GAIN * least if resting else DOUBT_GAIN * math.sqrt(least * (1 - least))
-    return (
-        best - then > MEASURE_GAIN * abs(best) or min(doubted - least, least) > worthwhile
-    )  # No more is left to gain.
+    expected = min(doubted - least, least)  # It cannot fall by more than is left.
+    return best - then > MEASURE_GAIN * abs(best) or expected > worthwhile
